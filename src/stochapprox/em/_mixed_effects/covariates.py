@@ -98,7 +98,9 @@ class Term:
         return given is None or positions([label(given)], self.levels) == [0]
 
 
-def terms_for(parameter: str, covariate: Covariate, table: Table, centred: bool) -> list[Term]:
+def terms_for(
+    parameter: str, covariate: Covariate, table: Table, observed: Array, centred: bool
+) -> list[Term]:
     """They are not `centred` for a parameter that is held, since it is held at the reference."""
     column = covariate.column
     if covariate.form == "power" or not _is_factor(table, column):
@@ -111,7 +113,7 @@ def terms_for(parameter: str, covariate: Covariate, table: Table, centred: bool)
         contrasts = levels[1:] or levels  # a single level is then refused as constant
         terms = [Term(parameter, column, levels, level) for level in contrasts]
     if covariate.coefficient is None:
-        return [_standardised(term, table, centred) for term in terms]
+        return [_standardised(term, table, observed, centred) for term in terms]
     if len(terms) > 1:
         raise ValueError(f"factor {column!r} has several coefficients, so one cannot be given")
     return terms
@@ -153,8 +155,11 @@ def _factor(table: Table, name: str) -> tuple[Array, list[Label]]:
     return codes, [label(each) for each in found]
 
 
-def _standardised(term: Term, table: Table, centred: bool) -> Term:
+def _standardised(term: Term, table: Table, observed: Array, centred: bool) -> Term:
+    """Over the `observed` rows if it varies there, so that an ignored row changes no digit."""
     values = term.values(table)
     if np.ptp(values) == 0:
         raise ValueError(f"covariate {term.column!r} is constant, so its effect cannot be fitted")
+    if np.ptp(values[observed]) > 0:
+        values = values[observed]
     return replace(term, centre=values.mean() if centred else 0.0, scale=values.std())

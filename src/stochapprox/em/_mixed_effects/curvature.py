@@ -99,6 +99,10 @@ class Curvature:
         curved = self.eigenvalues > FLAT
         return float((projections[curved] ** 2 / self.eigenvalues[curved]).sum() / 2)
 
+    def promised_cost(self, move: Array) -> float:
+        """Of a move from the maximum, by the quadratic model."""
+        return float(((move / self.units) @ self.eigenvectors) ** 2 @ self.eigenvalues / 2)
+
     def newton_step(
         self, objective: Objective, x: Array, value: float, gradient: Array
     ) -> tuple[Array, float]:

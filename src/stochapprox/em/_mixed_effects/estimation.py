@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ _MAX_ERROR_PER_SUBJECT = 0.02  # or in a large study this, added in quadrature
 _MAX_SAMPLING_LOSS = 0.1  # all the estimates together may then be half a standard error off
 _MAX_NOISE = 0.2  # for each subject: beyond this, the maximum found is partly that of the draws
 _NEGLIGIBLE_LOSS = 1e-3  # from setting a variance to zero: less than Newton's method resolves
+_HOPELESS_LOSS = 10  # from that, by the Hessian: too much to be worth a call of the model
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def estimate(
 
         progress.set_description("standard errors", refresh=False)
         progress.update(0)
-        vector, notes = _with_exact_zeros(structure, integral, finish.newton.vector)
+        vector, notes = _with_exact_zeros(finish.newton)
         log_likelihood, log_likelihood_error, means = reported_likelihood(integral, vector)
         at_zero = structure.reported(vector) == 0
         at_zero[: structure.effects] = False  # for a fixed effect, zero is a value like any other
@@ -145,16 +147,20 @@ def _finish(
             return _Finish(newton, newton.converged and not changed, lesser_modes)
 
 
-def _with_exact_zeros(
-    structure: Structure, integral: Integral, vector: Array
-) -> tuple[Array, list[str]]:
+def _with_exact_zeros(newton: Newton) -> tuple[Array, list[str]]:
     """Set each variance to zero that fits as well there, with a note for each."""
-    as_good = integral(vector) - _NEGLIGIBLE_LOSS
-    notes = []
+    integral, vector, notes = newton.integral, newton.vector, []
+    structure = integral.population.structure
+    at_maximum = cache(partial(integral, vector))
     for indices, note in _possible_zeros(structure):
         trial = vector.copy()
         trial[indices] = 0
-        if structure.free[indices].all() and vector[indices].any() and integral(trial) > as_good:
+        if (
+            structure.free[indices].all()
+            and vector[indices].any()
+            and newton.curvature.promised_cost((trial - vector)[structure.free]) < _HOPELESS_LOSS
+            and integral(trial) > at_maximum() - _NEGLIGIBLE_LOSS
+        ):
             vector = trial
             notes.append(note)
     return vector, notes

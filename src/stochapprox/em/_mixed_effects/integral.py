@@ -15,6 +15,7 @@ differences see no noise. For a linear model the result is exact.
 """
 
 from copy import copy
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -28,6 +29,7 @@ from stochapprox.em._mixed_effects.nodes import (
     log_sum_exp,
 )
 from stochapprox.em._mixed_effects.population import Population
+from stochapprox.em._mixed_effects.quadratic_fit import QuadraticFit
 
 # The draws
 _DRAWS_PER_DIMENSION = 12  # at first, and enough to match the normal's covariance exactly
@@ -44,10 +46,12 @@ _MIXTURE_DRAWS = 256  # if so many leave too much noise, the subjects to blame g
 _UNEVEN_WEIGHTS = 1.1  # those whose squared weights add up to this much more than a normal's
 _MIXTURE_ROUNDS = 2
 _MIN_STEP_FRACTION = 1e-2  # of the first steps, so that differences survive a variance of zero
-_CLIFF = 1e6  # a second difference, where a posterior's own is ¼. More would swamp the prior
-_MAX_REFITS = 12
+_OVERSHOOT = 5  # in log density
+_REFITS_OF_ALL = 2  # later ones are of the subjects that have not settled
+_MAX_REFITS = 20
 _SETTLED_OFFSET = 0.2  # standard deviations from a proposal's mean to its posterior's,
-_SETTLED_QUANTILE = 0.995  # for nearly all subjects: in a large study, a few never settle
+_SETTLED_EXCESS = 0.5  # and the excess of its squared weights over a normal's,
+_MAX_UNSETTLED = 0.005  # for all but this share of subjects: in a large study, some never settle
 
 
 class Integral:
@@ -61,18 +65,13 @@ class Integral:
         self, population: Population, centres: Array, steps: Array, rng: Generator
     ) -> None:
         self.population = population
-        self.centres = centres
-        self.steps = steps
+        self.centres = centres.copy()
+        self.steps = steps.copy()
         self.least_steps = _MIN_STEP_FRACTION * steps
         self.rng = rng
         self.dimension, self.subjects = centres.shape
         self.identity = np.eye(self.dimension)
-
-        # The centre, and a step each way along every axis and every sum of two axes.
-        self.pairs = np.tril_indices(self.dimension, -1)
-        first, second = self.pairs
-        moves = np.concatenate([self.identity, self.identity[first] + self.identity[second]])
-        self.stencil = np.concatenate([np.zeros((1, self.dimension)), moves, -moves]).T[..., None]
+        self.quadratic_fit = QuadraticFit(self.dimension)
 
         # From each Laplace approximation to the measured posterior, in the former's own units.
         self.mean_correction: Array = np.zeros((self.subjects, self.dimension, 1))
@@ -99,36 +98,13 @@ class Integral:
     def _new_nodes(self, draws: int) -> Nodes:
         nodes = Nodes.drawn(self.subjects, self.dimension, draws, self.rng)
         if len(members := self.mixtures.members):
-            nodes.points[members] = points = self.mixtures.draw(draws, self.rng)
-            nodes.log_factors[members] = -self.mixtures.log_density(points) - np.log(draws)
+            own = self._mixture_nodes(draws)
+            nodes.points[members], nodes.log_factors[members] = own.points, own.log_factors
         return nodes
 
-    def _quadratic_fit(self, effects: Array, errors: Array) -> tuple[Array, Array]:
-        """The gradient of each subject's log p(y | φ) at its centre, and minus its Hessian.
-
-        Both are in units of the steps. The second has its negative eigenvalues set to zero.
-        """
-        dimension = self.dimension
-        points = self.centres[:, None] + self.stencil * self.steps[:, None]
-        values = self.population.log_likelihoods(effects, errors, points).T
-        differences = values[:, 1:] - values[:, :1]
-        forward, backward = differences.reshape(self.subjects, 2, -1).swapaxes(0, 1)
-        gradient = (forward - backward)[:, :dimension, None] / 2
-
-        curvatures = -(forward + backward)
-        on_axes = curvatures[:, :dimension]
-        on_pairs = curvatures[:, dimension:]
-        first, second = self.pairs
-        information = on_axes[..., None] * self.identity
-        # The lower triangle is all that `eigh` reads.
-        information[:, first, second] = (on_pairs - on_axes[:, first] - on_axes[:, second]) / 2
-        # By a cliff, or where the model is undefined, the step stands for the posterior's scale.
-        undefined = ~(abs(curvatures) < _CLIFF).all(axis=1)
-        information[undefined] = self.identity
-        gradient[undefined] = 0
-        eigenvalues, eigenvectors = np.linalg.eigh(information)
-        eigenvalues = np.maximum(eigenvalues, 0)
-        return gradient, (eigenvectors * eigenvalues[:, None]) @ eigenvectors.mT
+    def _mixture_nodes(self, draws: int) -> Nodes:
+        points = self.mixtures.draw(draws, self.rng)
+        return Nodes(points, -self.mixtures.log_density(points) - np.log(draws))
 
     def _laplace(self, vector: Array) -> tuple[Array, Array]:
         """The mean of η in the Laplace approximation, and a triangular factor of its covariance.
@@ -138,7 +114,8 @@ class Integral:
             precision = I + ΛᵀJΛ        mean = precision⁻¹ Λᵀ(g + J(c − Cβ))
         """
         effects, cholesky, errors = self.population.structure.split(vector)
-        gradient, information = self._quadratic_fit(effects, errors)
+        log_likelihoods = partial(self.population.log_likelihoods, effects, errors)
+        gradient, information = self.quadratic_fit(log_likelihoods, self.centres, self.steps)
         scaled = cholesky / self.steps.T[..., None]  # Λ, in units of each subject's steps
         offsets = (self.centres - self.population.means(effects)) / self.steps
         precision = self.identity + scaled.mT @ information @ scaled
@@ -180,11 +157,14 @@ class Integral:
         return draws, log_weights + own.T, factor
 
     def _posterior_moments(self, vector: Array) -> tuple[Array, Array, Array]:
-        """The mean and covariance of η, by self-normalised importance sampling.
+        """η's mean and its second moment about the proposal's, by importance sampling.
 
-        Also that mean's offset from the proposal's, in the proposal's standard deviations.
+        Also the misfit, which is above 1 if the two means are far apart, or few draws count.
         """
-        draws, log_weights, factor = self._weighted_draws(vector, self.nodes)
+        # A proposal that was fitted to the integral's own nodes would bias it, by an amount that
+        # adds up over the subjects.
+        nodes = self._new_nodes(self.draws)
+        draws, log_weights, factor = self._weighted_draws(vector, nodes)
         weights = np.exp(log_weights - log_sum_exp(log_weights)[:, None])
         weights = np.nan_to_num(weights, nan=1 / self.draws)[:, None]  # if no draw is possible
         mean = (draws * weights).sum(axis=2, keepdims=True)
@@ -194,41 +174,65 @@ class Integral:
         effective_size = 1 / np.square(weights).sum(axis=2, keepdims=True)
         shrinkage = 1 / (1 + effective_size / (self.dimension + 1))
         covariance += shrinkage * (factor @ factor.mT - covariance)
-        offset = np.linalg.solve(factor, mean - draws.mean(axis=2, keepdims=True))
-        return mean, covariance, offset
+        move = mean - draws.mean(axis=2, keepdims=True)
+        # A proposal that is far off sees only its posterior's edge, and would narrow to a crawl.
+        covariance += move @ move.mT
+        offsets = abs(np.linalg.solve(factor, move)).max(axis=(1, 2))
+        excess = _unevenness(nodes, log_weights) - 1
+        return mean, covariance, np.fmax(offsets / _SETTLED_OFFSET, excess / _SETTLED_EXCESS)
 
     def fit_proposals(self, vector: Array, most_refits: int = _MAX_REFITS) -> None:
-        """Match each proposal's mean and covariance to its posterior's, until they settle.
-
-        That of a subject with a mixture stays, as the mixture is in its units.
-        """
-        effects, cholesky, _ = self.population.structure.split(vector)
-        plain = ~np.isin(np.arange(self.subjects), self.mixtures.members)
-        for refit in range(most_refits):
-            mean, covariance, offset = self._posterior_moments(vector)
-            self.posterior_covariances = covariance
-            centres = self.population.means(effects) + (cholesky @ mean)[..., 0].T
-            latent_variances = np.einsum("ab,sbc,ac->as", cholesky, covariance, cholesky)
-            steps = np.maximum(np.sqrt(latent_variances) / 2, self.least_steps)
-            self.centres = np.where(plain, centres, self.centres)
-            self.steps = np.where(plain, steps, self.steps)
-            laplace_mean, laplace_factor = self._laplace(vector)
-            factor = np.linalg.cholesky(covariance)
-            self.mean_correction[plain] = np.linalg.solve(laplace_factor, mean - laplace_mean)[
-                plain
-            ]
-            self.scale_correction[plain] = np.linalg.solve(laplace_factor, factor)[plain]
-            offsets = abs(offset) * plain[:, None, None]
-            if refit > 0 and np.quantile(offsets, _SETTLED_QUANTILE) < _SETTLED_OFFSET:
+        """Match each proposal's mean and covariance to its posterior's, until they settle."""
+        self._undo_overshoots(vector)
+        for _ in range(min(most_refits, _REFITS_OF_ALL)):
+            misfits = self._refit(vector)
+        for _ in range(_REFITS_OF_ALL, most_refits):
+            unsettled = np.flatnonzero(misfits > 1)
+            if len(unsettled) <= _MAX_UNSETTLED * self.subjects:
                 break
+            part = self.of_subjects(unsettled)
+            misfits[unsettled] = part._refit(vector)
+            self.adopt(part, unsettled)
         self._fit_mixtures(vector)
+
+    def _undo_overshoots(self, vector: Array) -> None:
+        """Laplace's mean is a Newton step from the centre. If that leads far down, stay there."""
+        effects, cholesky, errors = self.population.structure.split(vector)
+        mean, factor = self._laplace(vector)
+        centre = (np.linalg.pinv(cholesky) @ (self.centres - self.population.means(effects))).T
+        both = np.concatenate([mean + factor @ self.mean_correction, centre[..., None]], axis=2)
+        own = self.population.log_likelihoods(effects, errors, self.latent(vector, both))
+        at_mean, at_centre = own + log_normal_density(both).T
+        overshot = self._without_mixtures & (at_mean < at_centre - _OVERSHOOT)
+        self.mean_correction[overshot] = np.linalg.solve(factor, both[..., 1:] - mean)[overshot]
+
+    @property
+    def _without_mixtures(self) -> Array:
+        return ~np.isin(np.arange(self.subjects), self.mixtures.members)
+
+    def _refit(self, vector: Array) -> Array:
+        """Returns the misfits. A proposal with a mixture stays, as the mixture is in its units."""
+        effects, cholesky, _ = self.population.structure.split(vector)
+        plain = self._without_mixtures
+        mean, covariance, misfits = self._posterior_moments(vector)
+        self.posterior_covariances = covariance
+        centres = self.population.means(effects) + (cholesky @ mean)[..., 0].T
+        latent_variances = np.einsum("ab,sbc,ac->as", cholesky, covariance, cholesky)
+        steps = np.maximum(np.sqrt(latent_variances) / 2, self.least_steps)
+        self.centres = np.where(plain, centres, self.centres)
+        self.steps = np.where(plain, steps, self.steps)
+        laplace_mean, laplace_factor = self._laplace(vector)
+        factor = np.linalg.cholesky(covariance)
+        self.mean_correction[plain] = np.linalg.solve(laplace_factor, mean - laplace_mean)[plain]
+        self.scale_correction[plain] = np.linalg.solve(laplace_factor, factor)[plain]
+        return np.where(plain, misfits, 0.0)
 
     def _fit_mixtures(self, vector: Array) -> None:
         if len(members := self.mixtures.members):
+            part = self.of_subjects(members)
             for _ in range(_MIXTURE_ROUNDS):
-                self.redraw()
-                _, log_weights, _ = self._weighted_draws(vector, self.nodes)
-                self.mixtures.refit(self.nodes.points[members], log_weights[members])
+                nodes = self._mixture_nodes(self.draws)
+                self.mixtures.refit(nodes.points, part._weighted_draws(vector, nodes)[1])
             self.redraw()
 
     def adapt(self, vector: Array) -> None:
@@ -272,14 +276,26 @@ class Integral:
     def redraw(self) -> None:
         self.nodes = self._new_nodes(self.draws)
 
-    def adopt(self, other: "Integral", subjects: Array) -> None:
-        """Take the other's proposals for the subjects in this mask."""
-        self.centres = np.where(subjects, other.centres, self.centres)
-        self.steps = np.where(subjects, other.steps, self.steps)
-        self.mean_correction[subjects] = other.mean_correction[subjects]
-        self.scale_correction[subjects] = other.scale_correction[subjects]
-        self.mixtures.remove(np.flatnonzero(subjects))
-        self.redraw()
+    def of_subjects(self, chosen: Array) -> "Integral":
+        """These subjects alone, with as many draws, and without their mixtures."""
+        part = copy(self)
+        part.population, part.subjects = self.population.of_subjects(chosen), len(chosen)
+        part.mixtures = Mixtures(self.dimension)
+        part.least_steps = self.least_steps[:, chosen]
+        part.centres, part.steps = self.centres[:, chosen], self.steps[:, chosen]
+        part.mean_correction = self.mean_correction[chosen]
+        part.scale_correction = self.scale_correction[chosen]
+        part.redraw()
+        return part
+
+    def adopt(self, part: "Integral", subjects: Array) -> None:
+        """Take the proposals of `part`, which has just these subjects, and drop their mixtures."""
+        self.centres[:, subjects], self.steps[:, subjects] = part.centres, part.steps
+        self.mean_correction[subjects] = part.mean_correction
+        self.scale_correction[subjects] = part.scale_correction
+        if np.isin(subjects, self.mixtures.members).any():
+            self.mixtures.remove(subjects)
+            self.redraw()
 
 
 def _unevenness(nodes: Nodes, log_weights: Array) -> Array:

@@ -267,7 +267,8 @@ class MixedEffects:
             raise ValueError(f"column {y!r} has the same value in every row, so no error to fit")
         terms = []
         for parameter, covariate in self._declared_covariates():
-            terms += terms_for(parameter, covariate, study.table, parameter not in self._fix)
+            centred = parameter not in self._fix
+            terms += terms_for(parameter, covariate, study.table, study.wanted, centred)
         structure = self._structure(terms)
         _check_estimates(len(structure.names))
         return Population(study, structure, outcome), self._start | self._held_coefficients(terms)

@@ -28,37 +28,44 @@ _LARGEST_LOG_WEIGHT = 3  # at a mode that the proposal reaches
 
 def take_in_other_modes(integral: Integral, vector: Array) -> tuple[bool, Array]:
     """Whether any proposal changed; and each subject's probability in its lesser mode."""
-    rng = integral.rng
-    has_rival, centres = _rival_modes(integral, vector, rng)
-    if not has_rival.any():
-        return False, np.zeros(integral.subjects)
-    rival = Integral(integral.population, centres, integral.steps, rng)
+    has_rival, centres = _rival_modes(integral, vector)
+    shares = np.zeros(integral.subjects)
+    if not len(suspects := np.flatnonzero(has_rival)):
+        return False, shares
+    known = integral.of_subjects(suspects)
+    rival = Integral(known.population, centres[:, suspects], known.steps, integral.rng)
     rival.fit_proposals(vector)
-    gains = rival.by_subject(vector) - integral.by_subject(vector)
-    has_rival &= _apart(integral, rival.centres[:, None])[0] & np.isfinite(gains)
+    gains = rival.by_subject(vector) - integral.by_subject(vector)[suspects]
+    distinct = _apart(known, rival.centres[:, None])[0] & np.isfinite(gains)
 
     # The rival's proposal, in the units of the known one.
-    (mean, factor), (rival_mean, rival_factor) = integral.proposal(vector), rival.proposal(vector)
-    means, factors = (np.linalg.solve(factor, each) for each in (rival_mean - mean, rival_factor))
-    reach = integral.log_proposal_density(means)[:, 0]
-    peak = gains + log_normal_density(0 * means)[:, 0] - np.linalg.slogdet(factors).logabsdet
-    missed = has_rival & (gains > -_NEGLIGIBLE_DEFICIT) & (peak - reach > _LARGEST_LOG_WEIGHT)
+    (mean, factor), (rival_mean, rival_factor) = known.proposal(vector), rival.proposal(vector)
+    means = np.zeros_like(integral.mean_correction)
+    factors = np.zeros_like(integral.scale_correction)
+    means[suspects] = np.linalg.solve(factor, rival_mean - mean)
+    factors[suspects] = np.linalg.solve(factor, rival_factor)
+    reach = integral.log_proposal_density(means)[suspects, 0]
+    log_volumes = np.linalg.slogdet(factors[suspects]).logabsdet
+    peak = gains + log_normal_density(0 * mean)[:, 0] - log_volumes
+    missed = distinct & (gains > -_NEGLIGIBLE_DEFICIT) & (peak - reach > _LARGEST_LOG_WEIGHT)
 
     replaces = missed & (gains > _NEGLIGIBLE_DEFICIT)
-    integral.mixtures.cover(np.flatnonzero(missed & ~replaces), means, factors, rng)
-    integral.adopt(rival, replaces)
-    shares = np.where(has_rival, np.exp(np.minimum(gains, 0)), 0.0)
+    integral.mixtures.cover(suspects[missed & ~replaces], means, factors, integral.rng)
+    if replaces.any():
+        integral.adopt(rival.of_subjects(np.flatnonzero(replaces)), suspects[replaces])
+    integral.redraw()
+    shares[suspects] = np.where(distinct, np.exp(np.minimum(gains, 0)), 0.0)
     return bool(missed.any()), np.minimum(shares, 1 - shares)
 
 
-def _rival_modes(integral: Integral, vector: Array, rng: Generator) -> tuple[Array, Array]:
-    """Which subjects seem to have another mode; and a point near it, or else the known centre."""
+def _rival_modes(integral: Integral, vector: Array) -> tuple[Array, Array]:
+    """Which subjects seem to have another mode; and for those, a point near it."""
     population = integral.population
     affordable = min(_CHAINS_IN_ALL // population.subjects, _ROWS_IN_ALL // population.rows)
     count = min(max(affordable, 1), _MAX_CHAINS)
-    least_deviations = integral.least_steps.min(axis=1)
+    scales, least_deviations = _PROPOSAL_SCALE * integral.steps, integral.least_steps.min(axis=1)
     chains, log_posterior = chains_from_prior(
-        population, vector, count, _PROPOSAL_SCALE * integral.steps, least_deviations, _SWEEPS, rng
+        population, vector, count, scales, least_deviations, _SWEEPS, integral.rng
     )
     known = integral.centres[:, None]
     at_known = log_posterior(known)
@@ -77,8 +84,7 @@ def _rival_modes(integral: Integral, vector: Array, rng: Generator) -> tuple[Arr
 
     has_rival = np.any(is_rival, axis=0)
     best_chains = np.where(is_rival, log_weights, -np.inf).argmax(axis=0)
-    best_points = chains.latent[:, best_chains, np.arange(integral.subjects)]
-    return has_rival, np.where(has_rival, best_points, integral.centres)
+    return has_rival, chains.latent[:, best_chains, np.arange(integral.subjects)]
 
 
 def chains_from_prior(

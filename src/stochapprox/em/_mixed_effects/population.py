@@ -1,6 +1,7 @@
 """The model on one study, for many draws of every subject's parameters at once."""
 
 from collections.abc import Iterator
+from copy import copy
 
 import numpy as np
 
@@ -122,3 +123,29 @@ class Population:
         """As many draws as are best taken at a time."""
         length = max(_NUMBERS_AT_A_TIME // self.rows, 1)
         return (slice(first, first + length) for first in range(0, draws, length))
+
+    def of_subjects(self, chosen: Array) -> "Population":
+        return _Subpopulation(self, chosen)
+
+
+class _Subpopulation(Population):
+    """Some of the subjects, for their `means` and `log_likelihoods` alone."""
+
+    def __init__(self, whole: Population, chosen: Array) -> None:
+        self.whole, self.chosen = copy(whole), chosen
+        self.whole.study = whole.study.sparing_all_but(chosen)
+        self.structure, self.acts_on = whole.structure, whole.acts_on
+        self.subject_design = whole.subject_design[:, chosen]
+        self.subjects = len(chosen)
+        spared = self.whole.study is not whole.study
+        self.rows = int(whole.table.counts[chosen].sum()) if spared else whole.rows
+
+    def log_likelihoods(
+        self, effects: Array, errors: Array, latent: Array, prediction: Array | None = None
+    ) -> Array:
+        padded = self.whole.means(effects)[:, None].repeat(latent.shape[1], axis=1)
+        padded[..., self.chosen] = latent
+        return self.whole.log_likelihoods(effects, errors, padded)[:, self.chosen]
+
+    def of_subjects(self, chosen: Array) -> Population:
+        return self.whole.of_subjects(self.chosen[chosen])

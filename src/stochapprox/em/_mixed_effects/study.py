@@ -1,6 +1,7 @@
 """A model bound to a table: which rows are observations, and how to predict them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -62,9 +63,28 @@ class Study:
         self.table = table
         self.wanted = np.ones(len(table.frame), bool) if wanted is None else wanted
         self.predicted = table if wanted is None else Table(table.frame[wanted], table.group)
-        self._from_events = None
+        self._from_events: Callable[[Values, Values], Array] | None = None
         if isinstance(model, EventModel):
-            self._from_events = model._design(table.frame, table.subjects).predictor(self.wanted)
+            self._design = model._design(table.frame, table.subjects)
+            self._from_events = self._design.predictor(self.wanted)
+
+    def sparing_all_but(self, subjects: Array) -> "Study":
+        """One that may predict NaN for the other subjects. A function still gets the whole table,
+        since it may hold arrays of that length."""
+        if not self._from_events:
+            return self
+        rows = self.wanted & np.isin(self.table.subjects, subjects)
+        from_events, columns = self._design.predictor(rows), np.flatnonzero(rows[self.wanted])
+
+        def padded(by_subject: Values, by_row: Values) -> Array:
+            own = from_events(by_subject, by_row)
+            prediction = np.full((len(own), len(self.predicted.subjects)), np.nan)
+            prediction[:, columns] = own
+            return prediction
+
+        other = copy(self)
+        other._from_events = padded
+        return other
 
     def predict(self, by_subject: Values, by_row: Values) -> Any:
         if self._from_events:
