@@ -172,7 +172,7 @@ x = torch.nn.Parameter(torch.zeros(200_000))
 x.grad = torch.ones_like(x)
 optimizer = BCOS([x], lr=0.5, weight_decay=0, eps=0)
 optimizer.step()
-worker = cpu_worker.worker(int(KernelCode.C), *[numpy.float32] * 4, False, False)
+worker = cpu_worker.worker(int(KernelCode.C), *[numpy.float32] * 4, False, False, False)
 """
 
 
@@ -300,7 +300,7 @@ llvm.initialize_all_asmprinters()
 triple = "aarch64-unknown-linux-gnu"
 machine = llvm.Target.from_triple(triple).create_target_machine()
 for worker in (
-    cpu_worker.worker(2, numpy.int16, numpy.int16, numpy.int16, numpy.int16, False, True),
+    cpu_worker.worker(2, *[numpy.int16] * 4, True, False, True),
     cpu_rank_one.worker(numpy.uint16, numpy.uint16, numpy.int8, False),
     cpu_matrix_loops.worker(*[numpy.float32] * 4),
 ):

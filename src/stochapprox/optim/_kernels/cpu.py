@@ -36,7 +36,8 @@ class _CPUJob:
             self.worker_for = partial(cpu_rank_one.worker, x, g, m)
         else:
             code = int(spec.mode.code)
-            self.worker_for = partial(cpu_worker.worker, code, x, g, m, v, spec.signal_fraction)
+            options = max(block_lengths, default=1) > 1, spec.signal_fraction
+            self.worker_for = partial(cpu_worker.worker, code, x, g, m, v, *options)
         self.reads_steps = spec.corrects_bias or any(each.rounded for each in formats)
         self.itemsize = batch.params[0].itemsize
         self.dtype = working_dtype(batch.params[0].dtype)

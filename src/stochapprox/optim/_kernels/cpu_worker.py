@@ -72,7 +72,13 @@ def _signal_factor(record: Floats, floor: float) -> float:
 
 @numba.njit(inline="always")  # LLVM would otherwise optimise the loops once more, which is slow
 def _step_tile(
-    code: int, column: Any, tile: int, storage: Any, room: Floats, k: Coefficients
+    code: int,
+    column: Any,
+    tile: int,
+    storage: Any,
+    room: Floats,
+    k: Coefficients,
+    blocks: bool | None,
 ) -> Sums:
     """Step a tensor's `tile`-th tile, given its column of the table."""
     size = column[SIZE]
@@ -97,12 +103,12 @@ def _step_tile(
         own_scales = scales[first // GROUP :]
         own_counter = counter + first * POSITION_STRIDE
         momenta = opened(m[part], own_scales, room)
-        if length == 1:
+        if blocks is not None and length > 1:
+            sums = step_blocks(code, x, g, momenta, v, length, counter, k)
+        else:
             sums = step_coordinates(
                 code, x[part], g[part], momenta, v[part], own_counter, k, storage[4], storage[5]
             )
-        else:
-            sums = step_blocks(code, x, g, momenta, v, length, counter, k)
         close(m[part], own_scales, momenta, own_counter)
         grad_sum += sums[0]
         momentum_sum += sums[1]
@@ -128,8 +134,13 @@ def _advance_signals(table: Any, tile_sums: Floats, dtype: Any) -> None:
 
 
 @compiled
-def _claim_tiles(job: Any, code: int, storage: Any, arithmetic: Any) -> None:
-    """Claim tiles until none is left, so that a thread that starts late delays no other."""
+def _claim_tiles(
+    job: Any, code: int, storage: Any, arithmetic: Any, blocks: bool | None, signals: bool | None
+) -> None:
+    """Claim tiles until none is left, so that a thread that starts late delays no other.
+
+    Numba compiles nothing for `blocks` or `signals` if it is None, which halves its time.
+    """
     table = numba.carray(pointer(job[TABLE]), (TABLE_ROWS, job[TENSORS]), np.int64)
     k = coefficients_at(job[COEFFICIENTS], arithmetic)
     ends = table[TILES_END]
@@ -144,8 +155,10 @@ def _claim_tiles(job: Any, code: int, storage: Any, arithmetic: Any) -> None:
         while tile >= ends[tensor]:
             first = ends[tensor]
             tensor += 1
-        grad_sum, momentum_sum = _step_tile(code, table[:, tensor], tile - first, storage, room, k)
-        if job[TILE_SUMS]:
+        grad_sum, momentum_sum = _step_tile(
+            code, table[:, tensor], tile - first, storage, room, k, blocks
+        )
+        if signals is not None and job[TILE_SUMS]:
             tile_sums[tile, 0] = grad_sum
             tile_sums[tile, 1] = momentum_sum
             if increment(job, TILES_DONE) == ends[-1] - 1:
@@ -154,16 +167,26 @@ def _claim_tiles(job: Any, code: int, storage: Any, arithmetic: Any) -> None:
 
 @cache
 def worker(
-    code: int, x: type, g: type, m: type, v: type, signal_fraction: bool, adjusts_gradient: bool
+    code: int, x: type, g: type, m: type, v: type, has_blocks: bool, signal: bool, adjusts: bool
 ) -> Any:
-    """The C function `void (int64 *job)` for one mode, and for x, g, m and v of these types."""
+    """The C function `void (int64 *job)` for one mode, and for x, g, m and v of these types.
+
+    It may measure the `signal` fraction, and may be one that `adjusts` the gradient. The loops over
+    blocks always can, so one function serves them all.
+    """
+    options = has_blocks, has_blocks or signal, has_blocks or adjusts
+    return _worker(code, x, g, m, v, *(option or None for option in options))
+
+
+@cache
+def _worker(code: int, x: type, g: type, m: type, v: type, *options: bool | None) -> Any:
     arithmetic = np.float64 if x is np.float64 else np.float32
-    sums, adjusts = signal_fraction or None, adjusts_gradient or None
+    blocks, sums, adjusts = options
 
     def work(job: Any) -> None:
         before = flush_subnormals()
-        _claim_tiles(job, code, (x, g, m, v, sums, adjusts), arithmetic)
+        _claim_tiles(job, code, (x, g, m, v, sums, adjusts), arithmetic, blocks, sums)
         restore_subnormals(before)
 
     names = (each.__name__ for each in (x, g, m, v))
-    return as_c_function(work, str(code), str(sums), str(adjusts), *names)
+    return as_c_function(work, str(code), *map(str, options), *names)
