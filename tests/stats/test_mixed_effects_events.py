@@ -11,7 +11,7 @@ from matplotlib import pyplot
 
 from benchmarks.pk_studies import ORAL, censored_study
 from benchmarks.studies import STUDIES
-from stochapprox import pk, plot
+from stochapprox import ConvergenceWarning, pk, plot
 from stochapprox.em import Covariate, MixedEffects
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
@@ -136,6 +136,39 @@ def test_the_flip_flop_solution_loses_where_the_data_decide(start, flips):
     table = fit.estimates().loc[truth.index]
     assert (abs(table.estimate - truth) < 3 * table.standard_error).all()
     assert ("flip-flop" in fit.message) == flips
+
+
+def with_scaled_subjects(factors, seed):
+    """Forty subjects with eight samples, of whom the first have their responses multiplied."""
+    rng = np.random.default_rng(seed)
+    times = [0, 0.5, 1, 2, 4, 8, 12, 24, 36]
+    events = pd.DataFrame({"ID": np.arange(40).repeat(9), "TIME": times * 40})
+    events["AMT"] = 100 * (events.TIME == 0)
+    spreads = {"ka": (1.2, 0.5), "CL": (3, 0.3), "V": (30, 0.2)}
+    own = {name: mean * rng.lognormal(0, sd, 40).repeat(9) for name, (mean, sd) in spreads.items()}
+    scales = np.r_[factors, np.ones(40 - len(factors))].repeat(9)
+    return events.assign(DV=pk.simulate(ORAL, own, events) * rng.normal(scales, 0.15 * scales))
+
+
+ROUGH = {"ka": 1, "CL": 2, "V": 20}
+PROPORTIONAL = MixedEffects(ORAL, ROUGH, positive=ROUGH, outcome="proportional")
+
+
+def test_outlying_subjects_leave_the_flip_flop_to_the_data_and_not_the_seed():
+    events = with_scaled_subjects([10, 0.1], seed=3)  # where SAEM leaves one in a false mode
+    fits = [PROPORTIONAL.fit(events, "DV", "ID", seed=seed) for seed in range(4)]
+    assert np.ptp([fit.log_likelihood for fit in fits]) < 0.1
+
+
+def test_a_subject_in_other_units_is_named_when_the_fit_fails():
+    with pytest.warns(ConvergenceWarning, match="subject 1 are .* times as large"):
+        PROPORTIONAL.fit(with_scaled_subjects([1, 1000], 0), "DV", "ID", max_iterations=1, seed=0)
+
+
+def test_a_changing_covariate_with_blanks_is_refused_with_a_remedy():
+    events = EVENTS.assign(Wt=EVENTS.TIME.where(EVENTS.TIME < 3))
+    with pytest.raises(ValueError, match=r"'Wt' changes within a subject.*subject 1.*ffill"):
+        fitted(events, covariates={"CL": "Wt"})
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,6 @@ _MAX_STARTS = 3
 _FAR_START = 1e3  # times the fitted error: scales that were measured there would mislead
 _MIN_ERROR_SCALE = 0.01  # of its first one, so that an error near zero can still move
 _DECISIVE = 5  # in log-likelihood, for the flip-flop solution to win against the start's side
-_FLIPPED = "Absorption and elimination have changed places since the start (flip-flop)."
 
 
 class Approach(NamedTuple):
@@ -27,37 +26,40 @@ class Approach(NamedTuple):
     scales: Array
     integral: Integral  # with a population of its own, whose shear is this run's
     history: list[Array]
-    notes: list[str]
+    flipped: bool = False  # whether absorption and elimination have changed places
+
+    def merit(self, vector: Array) -> float:
+        return self.integral(vector) - _DECISIVE * self.flipped
 
 
 def approach(
     population: Population, start: dict[str, float], tick: Callable[[], object], rng: Generator
-) -> Approach:
-    """If another set of parameters gives the same typical curve, SAEM also starts from that."""
+) -> list[Approach]:
+    """The runs that are worth finishing.
+
+    If another set of parameters gives the same typical curve, SAEM also starts from that.
+    """
     first = _from(population, *starting_point(population, start), tick, rng)
     model, structure = population.study.model, population.structure
     if not isinstance(model, EventModel):
-        return first
+        return [first]
     mirror = model._flip_flop(_typical_values(first))
     if not mirror or any(name in structure.held for name in mirror):
-        return first
+        return [first]
 
     mirrored = population.unsheared(first.vector)
     for index, (name, link) in enumerate(structure.links.items()):
         if name in mirror:
             mirrored[index] = TO_LINK[link](mirror[name])
     other = copy(population)
-    runs = first, _from(other, *second_start(other, mirrored), tick, rng)
-
-    def flipped(run: Approach) -> bool:
-        return model._absorbs_faster(_typical_values(run)) != model._absorbs_faster(start)
-
-    def merit(run: Approach) -> float:
+    runs = []
+    for run in (first, _from(other, *second_start(other, mirrored), tick, rng)):
         run.integral.fit_proposals(run.vector, most_refits=2)
-        return run.integral(run.vector) - _DECISIVE * flipped(run)
-
-    best = max(runs, key=merit)
-    return best._replace(notes=[_FLIPPED] if flipped(best) else [])
+        flipped = model._absorbs_faster(_typical_values(run)) != model._absorbs_faster(start)
+        runs.append(run._replace(flipped=flipped))
+    worse, better = sorted(runs, key=lambda run: run.merit(run.vector))
+    # One subject in a false mode can cost more than the margin, and only the finish frees it.
+    return [worse, better] if better.flipped and not worse.flipped else [better]
 
 
 def _typical_values(run: Approach) -> dict[str, float]:
@@ -87,7 +89,7 @@ def _from(
     chains = saem.chains
     integral = Integral(population, chains.latent.mean(axis=1), chains.proposal_scales / 2, rng)
     scales = _with_fitted_error_scales(structure, scales, vector)
-    return Approach(vector, scales, integral, history, [])
+    return Approach(vector, scales, integral, history)
 
 
 def _with_fitted_error_scales(structure: Structure, scales: Array, vector: Array) -> Array:

@@ -10,9 +10,8 @@ from numpy.random import Generator
 
 from stochapprox._arguments import Array
 from stochapprox._progress import progress_bar
-from stochapprox.em._mixed_effects.approach import approach
+from stochapprox.em._mixed_effects.approach import Approach, approach
 from stochapprox.em._mixed_effects.finish import Newton
-from stochapprox.em._mixed_effects.integral import Integral
 from stochapprox.em._mixed_effects.likelihood import reported_likelihood
 from stochapprox.em._mixed_effects.modes import take_in_other_modes
 from stochapprox.em._mixed_effects.population import Population
@@ -45,6 +44,7 @@ class Estimate:
 
 
 class _Finish(NamedTuple):
+    run: Approach
     newton: Newton
     settled: bool  # whether it converged, and no subject then had a mode that was missed
     lesser_modes: Array  # each subject's probability in a second mode
@@ -56,17 +56,14 @@ def estimate(
     structure = population.structure
     with progress_bar("iterations") as progress:
         progress.set_description("SAEM", refresh=False)
-        vector, scales, integral, history, start_notes = approach(
-            population, start, progress.update, rng
-        )
-        population = integral.population
-
-        def note_iteration(vector: Array) -> None:
-            history.append(population.unsheared(vector))
-            progress.update()
+        runs = approach(population, start, progress.update, rng)
 
         progress.set_description("Newton's method", refresh=False)
-        finish = _finish(integral, vector, scales, max_iterations, note_iteration)
+        finish, *rivals = (_finish(run, max_iterations, progress.update) for run in runs)
+        if rivals:
+            finish = max(finish, *rivals, key=lambda each: each.run.merit(each.newton.vector))
+        integral = finish.run.integral
+        population = integral.population
 
         progress.set_description("standard errors", refresh=False)
         progress.update(0)
@@ -88,6 +85,10 @@ def estimate(
     reached_maximum = finish.settled and not at_saddle
     if not reached_maximum:
         notes.clear()  # an edge says nothing of the model, unless the maximum is there
+    if finish.run.flipped:
+        notes.insert(
+            0, "Absorption and elimination have changed places since the start (flip-flop)."
+        )
     if undetermined.any():
         listed = ", ".join(names[undetermined])
         notes.append(f"The data do not identify {listed}: other values fit as well.")
@@ -114,37 +115,33 @@ def estimate(
         vector=population.unsheared(vector),
         standard_errors=standard_errors,
         random_effects=cholesky @ means,
-        history=np.array(history),
+        history=np.array(finish.run.history),
         log_likelihood=log_likelihood,
         log_likelihood_error=log_likelihood_error,
         converged=bool(reached_maximum and precise and not undetermined.any()),
         unidentified=names[undetermined].tolist(),
-        notes=start_notes + notes,
+        notes=notes,
     )
 
 
-def _finish(
-    integral: Integral,
-    vector: Array,
-    scales: Array,
-    max_iterations: int,
-    note_iteration: Callable[[Array], None],
-) -> _Finish:
+def _finish(run: Approach, max_iterations: int, tick: Callable[[], object]) -> _Finish:
     """Newton's method, again whenever a subject has another mode, all within one budget."""
+    vector, integral = run.vector, run.integral
     budget, population = max_iterations, integral.population
     most_draws = population.draws_predicted + _DRAWS_PER_ITERATION * max_iterations
     while True:
-        newton = Newton(integral, vector, scales)
+        newton = Newton(integral, vector, run.scales)
         while budget and not newton.finished:
             newton.iterate()
-            note_iteration(newton.vector)
+            run.history.append(population.unsheared(newton.vector))
+            tick()
             budget = budget - 1 if population.draws_predicted < most_draws else 0
             if newton.converged:
                 newton.check_draws()
         vector = newton.vector
         changed, lesser_modes = take_in_other_modes(integral, vector)
         if not (changed and budget):
-            return _Finish(newton, newton.converged and not changed, lesser_modes)
+            return _Finish(run, newton, newton.converged and not changed, lesser_modes)
 
 
 def _with_exact_zeros(newton: Newton) -> tuple[Array, list[str]]:

@@ -21,6 +21,7 @@ _TARGET_ERROR = 0.01  # far below any difference that matters between models,
 _TARGET_ERROR_PER_SUBJECT = 0.0005  # or in a large study this, added in quadrature
 # Quasi-random points gain more from larger sets than from more of them.
 _GROWTH = 4
+_NEAR_TARGET = 1.5  # times it: an error that twice the draws bring down far enough
 _MAX_PREDICTIONS = 1 << 20  # in a set that grows
 
 
@@ -68,7 +69,7 @@ def reported_likelihood(integral: Integral, vector: Array) -> tuple[float, float
     count = integral.draws // 2
     while True:
         value, error, means = _from_repeats(integral, vector, count)
-        count *= _GROWTH
+        count *= 2 if error < _NEAR_TARGET * target else _GROWTH
         if error < target or count * integral.population.rows > _MAX_PREDICTIONS:
             return value, error, means
 

@@ -234,7 +234,7 @@ class MixedEffects:
         population, start = self._population(study, y, trials)
         with np.errstate(all="ignore"):  # a proposal where the model is undefined is rejected
             result = estimate(population, start, max_iterations, np.random.default_rng(seed))
-        result.notes.extend(advice.on_rows(frame, population, result.converged))
+        result.notes.extend(advice.on_rows(frame, population, start, result.converged))
         record = Record(
             structure=population.structure,
             estimate=result,

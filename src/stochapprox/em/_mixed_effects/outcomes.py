@@ -60,7 +60,8 @@ class _Normal(Outcome):
     def __init__(self, name: str) -> None:
         self.error_names = error_names(name)
         self.needs = (
-            'a prediction other than 0: drop a row before any dose, or use outcome="combined"'
+            "a prediction other than 0: start nearer, drop a row before any dose, or use "
+            'outcome="combined"'
         )
 
     def _variance_functions(self, prediction: Array) -> list[Any]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from stochapprox._arguments import Array
 from stochapprox.em._mixed_effects.population import Population
-from stochapprox.em._mixed_effects.structure import TO_LINK
+from stochapprox.em._mixed_effects.structure import TO_LINK, Structure
 from stochapprox.em._mixed_effects.study import EventModel
 
 # A parameter's natural scale is the move that changes a row's log density by about ½, as a move of
@@ -29,14 +29,21 @@ def starting_point(population: Population, start: dict[str, float]) -> tuple[Arr
     """
     structure = population.structure
     given = np.array([start.get(name, np.nan) for name in structure.names])
-    effects, variances, errors = structure.split(given)
-    effects = np.nan_to_num(effects)
-    for index, link in enumerate(structure.links.values()):
-        effects[index] = TO_LINK[link](effects[index])
+    _, variances, errors = structure.split(given)
+    effects = first_effects(structure, start)
     prediction = _checked_prediction(population, effects, start)
     rough_errors = _first_errors(population, effects, prediction)
     vector, scales = _with_scales(population, effects, rough_errors)
     return _replaced(vector, structure.join(effects, np.sqrt(variances), errors)), scales
+
+
+def first_effects(structure: Structure, start: dict[str, float]) -> Array:
+    effects = np.array(
+        [start.get(name, 0.0) for name in structure.names[: structure.effects]], float
+    )
+    for index, link in enumerate(structure.links.values()):
+        effects[index] = TO_LINK[link](effects[index])
+    return effects
 
 
 def second_start(population: Population, reached: Array) -> tuple[Array, Array]:

@@ -119,10 +119,18 @@ class Table(Mapping[str, Array]):
             column = column_of(self.frame, name)
             if blanks(column).any():
                 by_subject = column.mask(blanks(column)).groupby(self.subjects)
-                constant = by_subject.transform("nunique").to_numpy() == 1
+                distinct = by_subject.transform("nunique").to_numpy()
                 self.frame = self.frame.copy()
-                self.frame[name] = column.mask(constant, by_subject.transform("first").to_numpy())
+                self.frame[name] = column.mask(
+                    distinct == 1, by_subject.transform("first").to_numpy()
+                )
                 self._filled.add(name)
+                if (unknown := (distinct > 1) & blanks(column)).any():
+                    raise ValueError(
+                        f"column {name!r} changes within a subject, so every row needs a value, "
+                        f"but it is missing for {self.where(unknown.argmax())}. To carry each "
+                        "value forward, use the DataFrame's groupby and ffill"
+                    )
 
     def had_blanks(self, name: str) -> bool:
         return name in self._filled

@@ -12,6 +12,7 @@ from stochapprox.em._mixed_effects.reweighting import Reweighted
 # A second Hessian has other draws, which shows their noise, and wider steps, which shows a kink.
 _WIDER = 3
 _AGREEMENT = 0.06  # between the two standard errors. Their mean is reported
+_FIRST_AGREEMENT = 0.03  # with no more draws. Two noisy ones would often meet the other by chance
 
 _DOUBTFUL_EIGENVALUE = 1e-3  # below this, the standard error is checked by moving that far
 _PLAUSIBLE_COSTS = (0.05, 20)  # of that move, which would be ½ if the objective were quadratic
@@ -33,17 +34,25 @@ def uncertainty(newton: Newton, wanted: Array) -> Uncertainty:
     """With more draws, until the `wanted` standard errors are reliable or there can be no more."""
     integral = newton.integral
     curvature = newton.curvature
-    first, undetermined = _standard_errors(newton, curvature)
+    narrow, wide, draws = [], [], []  # of each round
     while True:
+        standard_errors, undetermined = _standard_errors(newton, curvature)
         integral.redraw()
-        second, open_in_second = _standard_errors(newton, _measured(newton, _WIDER))
-        agree = (abs(second - first) <= _AGREEMENT * first) & ~open_in_second
-        unreliable = wanted & ~undetermined & ~agree
-        if not (unreliable.any() and newton.converged and integral.double_draws(newton.vector)):
+        widened, open_when_wider = _standard_errors(newton, _measured(newton, _WIDER))
+        narrow.append(standard_errors)
+        wide.append(widened)
+        draws.append(integral.draws)
+        first, second = (np.average(each, axis=0, weights=draws) for each in (narrow, wide))
+        judged, gaps = wanted & ~undetermined, abs(second - first)
+        unreliable = judged & (open_when_wider | ~(gaps <= _AGREEMENT * first))
+        by_chance = len(draws) == 1 and (judged & (gaps > _FIRST_AGREEMENT * first)).any()
+        doubted = unreliable.any() or by_chance
+        if not (doubted and newton.converged and integral.double_draws(newton.vector)):
             at_saddle = not (curvature.eigenvalues > -RIDGE_EIGENVALUE).all()
             return Uncertainty((first + second) / 2, undetermined & wanted, unreliable, at_saddle)
+        if (undetermined | open_when_wider)[wanted].any():  # this round left out a direction
+            narrow, wide, draws = [], [], []
         curvature = _measured(newton, 1)
-        first, undetermined = _standard_errors(newton, curvature)
 
 
 def _measured(newton: Newton, widening: float) -> Curvature:
