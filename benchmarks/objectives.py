@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from scipy.special import expit
 
 from benchmarks.noisy_problems import with_eigenvalues
 
@@ -116,6 +117,24 @@ def order_cost(x):
     return (100 / x + x).sum(axis=-1)
 
 
+class SquaredMiss(Objective):
+    """The noise is in a response, before its miss is squared. `noise` is that at the minimum."""
+
+    def __call__(self, x, rng):
+        error = np.sqrt(self.noise / np.sqrt(2)) * rng.standard_normal(np.shape(x)[:-1])
+        return np.square(np.sqrt(self.mean(x)) + error)
+
+
+def logistic_miss(x):
+    """Of a response that saturates just past its target, so that a plateau lies on one side."""
+    return np.square(0.9 - expit(x - 5)).sum(axis=-1)
+
+
+def _saturating(evaluations):
+    objective = SquaredMiss(logistic_miss, np.array([3.0]), np.sqrt(2) * 0.05**2)
+    return objective, evaluations, (0, 50), np.array([5 + np.log(9)])
+
+
 def _bounded(mean, start, noise, evaluations, bounds, best):
     return Objective(mean, np.array(start, float), noise), evaluations, bounds, np.array(best)
 
@@ -133,4 +152,6 @@ BOUNDED = {
         lambda x: sphere(x - 1), [3, 3], 1, 3000, ([2, 0], [5, np.inf]), [2, 1]
     ),
     "two in a corner": _bounded(lambda x: sphere(x - 1), [3, 3], 1, 3000, (2, 5), [2, 2]),
+    "the squared miss of a logistic response, 8000 evaluations": _saturating(8000),
+    "the same, 2000 evaluations": _saturating(2000),
 }

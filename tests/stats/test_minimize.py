@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stochapprox as sa
-from benchmarks.minimize import best_spsa, ours
+from benchmarks.minimize import best_spsa, ours, verdicts
 from benchmarks.objectives import Objective, exponential, problems, zakharov
 
 pytestmark = pytest.mark.filterwarnings("ignore::stochapprox.ConvergenceWarning")
@@ -222,3 +222,12 @@ def test_scipys_gradient_and_its_way_to_stop():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sa.minimize(**{"objective": bowl, "x0": [0, 0], "evaluations": 50} | arguments)
+
+
+@pytest.mark.slow
+def test_a_lopsided_minimum_is_covered_and_its_plateau_never_converges():
+    name = "the squared miss of a logistic response, 8000 evaluations"
+    converged, coverage, largest_excess = verdicts(name, 400)
+    assert converged > 0.4
+    assert coverage > 0.92
+    assert largest_excess < 1  # the plateau's is 2.8

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.random import Generator
@@ -23,7 +23,7 @@ from stochapprox._solver.perturbation import (
 )
 from stochapprox._solver.reading import read_bounds, read_seed, read_start, read_trace, refuse_pairs
 from stochapprox._solver.rules import Plain
-from stochapprox._solver.run import run_for
+from stochapprox._solver.run import Run, run_for
 from stochapprox._solver.schedules import Constant
 from stochapprox._solver.settings import RunSettings
 from stochapprox._solver.stopping import Callback
@@ -44,7 +44,7 @@ def minimize(
     trace: int | bool = False,
     skip_failures: bool = False,
     **from_scipy: Any,
-) -> Any:
+) -> Run:
     """Find the x at which a noisy function's mean has a local minimum.
 
     From values alone this is simultaneous perturbation (SPSA), which takes two evaluations a step
@@ -111,9 +111,10 @@ def minimize(
             "trace": trace,
             "skip_failures": skip_failures,
         }
-        return scipy_method.minimize_for_scipy(
+        for_scipy = scipy_method.minimize_for_scipy(
             minimize, objective, x0, evaluations, settings, **from_scipy
         )
+        return cast(Run, for_scipy)  # only SciPy gets its own result, so users keep a checked type
     if from_scipy:
         raise TypeError(f"minimize() got an unexpected keyword argument {min(from_scipy)!r}")
 

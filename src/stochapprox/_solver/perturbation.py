@@ -35,6 +35,7 @@ _BOUNCING_SLOPE = 25  # the same
 _EXACT = 1e-10  # without noise, a Newton step of this share of the scale has arrived
 _WITHIN = 1e-3  # if it is also this share of the radius, and so not short for want of one
 _BIAS_MARGIN = 2  # the radii grow until a bias shows, so the true one is rarely the smaller
+_SPREAD_BIAS = 3  # of a variance beside a square radius: f‴·σ²/2 against f‴·c²/6
 _CLEAR_BIAS = 2  # times what chance gives, in the square
 _MOST_BIAS = 10  # standard deviations of the iterates
 _ROUNDING = 16  # in the last place
@@ -266,6 +267,9 @@ class PerturbationState(OracleState):
         slope_variance = average.shape[1] * self.square_slope / summary.count
         variance = 2 * summary.variance / np.fmax(summary.relaxations, 1)
         bias = np.nan_to_num(np.sqrt(variance * (square_bias + chance) / slope_variance), posinf=0)
+        # The cubic term bends the slope across the iterates' spread, as it does across a probe.
+        spread = (summary.variance / self._units**2).mean(axis=1, keepdims=True)
+        bias *= 1 + _SPREAD_BIAS * spread
         # The radii have yet to shrink to suit such a bias, and their cubic term understates it.
         most = np.minimum(probes.radii, _MOST_BIAS * np.sqrt(summary.variance))
         too_wide = (_BIAS_MARGIN * bias > most) & (square_bias > _CLEAR_BIAS * chance)

@@ -92,7 +92,9 @@ class Pins:
     def vouched_for(self) -> Flags:
         """Whether the minimum is on the bound, as far as the noise lets anyone see."""
         doubted = np.minimum(self.outer.score, self.inner.score) < -_TO_RELEASE / 2
-        resolved = np.isfinite(self.proven) & (self.resolved | (self.outer.count > _HIDDEN))
+        # Across most of the range, f can rise from a plateau on the far side of the true minimum.
+        narrow = self.proven < (self.upper - self.lower) / 2
+        resolved = narrow & (self.resolved | (self.outer.count > _HIDDEN))
         return np.asarray(self.pinned & resolved & ~doubted)
 
     def checks_in(self, step: int) -> Flags:
