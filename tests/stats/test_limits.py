@@ -44,6 +44,10 @@ JOBS = {
     "aiming, points": (lambda: theory.check_aiming(pull, [0, 0], radius=1, points=1e9), "points"),
     "aiming, unknowns": (lambda: theory.check_aiming(pull, WIDE, radius=1), "unknowns"),
     "linear": (lambda: theory.linear(np.broadcast_to(WIDE, WIDE.shape * 2), 1), "unknowns"),
+    "listed step sizes": (
+        lambda: theory.linear([[1]], 1).bound(np.broadcast_to(0.1, 10**8 + 1), 1),
+        "steps",
+    ),
     "rows": (lambda: fit_rows(np.zeros(10_000_001, np.int8)), "rows"),
     "subjects": (lambda: fit_rows(np.arange(1_000_001, dtype=np.int32)), "subjects"),
     "parameters": (lambda: declare(20_000, "diagonal"), "estimates"),

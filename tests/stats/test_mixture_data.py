@@ -278,3 +278,17 @@ def test_attributes_set_by_hand_must_agree_in_shape(wrong):
     vars(mixture).update(right)
     with pytest.raises(ValueError, match="set by hand has no fit to continue"):
         mixture.partial_fit(np.eye(3))
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+@pytest.mark.parametrize("as_array", [False, True])
+def test_dates_in_another_unit_get_the_same_answers(unit, as_array):
+    days = np.random.default_rng(0).normal(np.repeat([300, 700], 50), 40).astype("timedelta64[D]")
+
+    def stored(unit):
+        dates = (np.datetime64("2020") + days).astype(f"datetime64[{unit}]")
+        return dates[:, None] if as_array else pd.DataFrame({"x": np.arange(100) % 7, "on": dates})
+
+    mixture = GaussianMixture(2, random_state=0).fit(stored("us"))
+    expected = mixture.score_samples(stored("us"))
+    np.testing.assert_array_equal(mixture.score_samples(stored(unit)), expected)

@@ -218,3 +218,8 @@ def test_added_times_respect_resets():
     events = pd.DataFrame({"TIME": [0, 5, 0, 9], "AMT": [20, 0, 60, 0], "EVID": [1, 0, 4, 0]})
     extended, added = MODEL._with_times(events, np.array([1, 7, 12]))
     assert_allclose(simulate(extended, CL=0, V=20)[added], [1, 3, 3, 3])
+
+
+def test_too_many_rows_of_doses_are_not_blamed_on_addl():
+    with pytest.raises(ValueError, match=r"AMT .*100,000 doses"):
+        pk.simulate(pk.Compartments(1), {"CL": 1, "V": 1}, {"TIME": range(100_001), "AMT": 1})

@@ -122,7 +122,7 @@ SLOPES = {"lipschitz": 1, "error_lipschitz": 1}
         (lambda: PLAIN.bound([1, 2], 1), "step 2 has size 2"),
         (lambda: PLAIN.bound(0.1, 1), "needs steps="),
         (lambda: PLAIN.bound([], 1), "not all zero"),
-        (lambda: PLAIN.bound(0.1, 1, steps=1e12), "at most"),
+        (lambda: PLAIN.bound(0.1, 1, steps=1e12), "past the limit"),
         (lambda: PLAIN.fast_bound(10, 1), "needs kappa"),
         (lambda: PLAIN.compress_oracle(c.TopK(1), 4, error_feedback=True), "does not cover"),
         (lambda: PLAIN.compress_input(c.TopK(1), 4, **SLOPES), "grows with"),

@@ -138,9 +138,10 @@ def _most_actions(table: EventTable) -> int:
 
     too_many = np.repeat(np.add.reduceat(doses, firsts) > MAX_DOSES, sizes)
     if too_many.any():
-        faulty = np.arange(len(records)) == records["row"][np.argmax(doses * too_many)]
+        largest = np.argmax(doses * too_many)
+        faulty = np.arange(len(records)) == records["row"][largest]
         reason = f"and that subject has over {MAX_DOSES:,} doses, which is the limit"
-        table.refuse(faulty, "ADDL", reason)
+        table.refuse(faulty, "ADDL" if doses[largest] > 1 else "AMT", reason)
     earlier_doses = (records["steady_state"] > 0) * (MAX_OVERLAP + 1)
     # A record may restart, add a steady state and predict. A dose may start and end.
     return int(np.add.reduceat(3 + 2 * (doses + earlier_doses), firsts).max())

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stochapprox._arguments import Array, finite_array, whole_number
+from stochapprox._limits import check_limit
 
 StepSizes = float | Callable[[int], float] | ArrayLike
 _MAX_STEPS = 100_000_000  # whose sizes take 800 MB
@@ -15,15 +16,13 @@ def read_step_sizes(step_sizes: StepSizes, steps: int | None) -> Array:
     """One size for each step, shape (steps,)."""
     if steps is not None:
         steps = whole_number("steps", steps)
-        if steps > _MAX_STEPS:
-            raise ValueError(
-                f"the step sizes are held in memory, so steps is at most {_MAX_STEPS:,}"
-            )
+        _check_count(steps)
         if callable(step_sizes):
             step_sizes = np.fromiter(map(step_sizes, range(1, steps + 1)), float)
     elif callable(step_sizes) or np.ndim(step_sizes) == 0:
         raise ValueError("a number or a schedule as step_sizes needs steps=")
 
+    _check_count(np.size(step_sizes))
     sizes = finite_array("step_sizes", step_sizes)
     if steps is not None and sizes.ndim == 0:
         sizes = np.full(steps, sizes)
@@ -32,3 +31,7 @@ def read_step_sizes(step_sizes: StepSizes, steps: int | None) -> Array:
     if steps not in (None, len(sizes)):
         raise ValueError(f"step_sizes lists {len(sizes)} sizes, for {steps} steps")
     return sizes
+
+
+def _check_count(steps: int) -> None:
+    check_limit("the number of steps", steps, _MAX_STEPS, "their sizes are held in memory")

@@ -300,7 +300,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
             source = DaskSource(X, sample_weight)
             validate_data(self, source.data, reset=reset, skip_check_array=True)
             return source
-        X = tables.with_nan_for_missing(X)
+        if reset:
+            self._time_types = tables.time_types(X)
+        X = tables.with_nan_for_missing(tables.in_time_units(X, vars(self).get("_time_types", {})))
         rows = validate_data(self, X, reset=reset, dtype="numeric", ensure_all_finite=False)
         components = settings.sizes(self.n_components)[-1] if reset else self.n_components_
         return LocalSource(tables.times_as_numbers(rows), sample_weight, components)

@@ -1,4 +1,4 @@
-"""Missing values in the forms that scikit-learn's validation refuses, or turns into numbers."""
+"""Missing values and times, which scikit-learn's validation refuses or turns into numbers."""
 
 from typing import Any
 
@@ -21,6 +21,27 @@ def with_nan_for_missing(X: Any) -> Any:
         columns = [_numbers(column) for _, column in X.items()]
         return pd.DataFrame(np.column_stack(columns), columns=X.columns)
     return X
+
+
+def time_types(X: Any) -> dict[int, np.dtype[Any]]:
+    """By position, of the columns that hold dates or durations."""
+    if isinstance(X, pd.DataFrame):
+        types = list(X.dtypes)
+    else:
+        types = [X.dtype] * X.shape[1] if isinstance(X, np.ndarray) and X.ndim == 2 else []
+    return {
+        position: each
+        for position, each in enumerate(types)
+        if isinstance(each, np.dtype) and each.kind in _TIMES
+    }
+
+
+def in_time_units(X: Any, fitted: dict[int, np.dtype[Any]]) -> Any:
+    """With dates and durations in the units of the fit, since pandas chooses a unit by itself."""
+    other = [each for each, own in time_types(X).items() if fitted.get(each, own) != own]
+    if other and isinstance(X, np.ndarray):
+        return X.astype(fitted[other[0]])
+    return X.astype({X.columns[each]: fitted[each] for each in other}) if other else X
 
 
 def times_as_numbers(values: Array) -> Array:
