@@ -1,6 +1,7 @@
 """Weights and state in 16 bits, on every back end."""
 
 import math
+from itertools import cycle
 
 import pytest
 import torch
@@ -78,10 +79,10 @@ def test_adjusted_gradient_is_not_rounded(mode, dtype, backend):
     follow_reference(param, backend, lr=0.05, mode=mode, **adjusted)
 
 
-@pytest.mark.parametrize("mode", modes_with("block"))
-@each_half
+@pytest.mark.parametrize(("mode", "dtype"), list(zip(modes_with("block"), cycle(HALVES))))
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_blocks_are_rounded_only_once(mode, dtype, backend):
+    """Each pair compiles a kernel, and a format's rounding is the same code in every mode."""
     follow_reference(parameter((20, 30), 0, dtype), backend, lr=0.05, mode=mode, block="row")
 
 

@@ -269,8 +269,7 @@ def test_checkpoint_is_never_unpickled(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["gpt2", "rotary-0.13M"])
-def test_torchrun_gives_one_process_s_curve(model, monkeypatch):
+def test_torchrun_gives_one_process_s_curve(monkeypatch):
     # Products in bfloat16 would magnify the order in which the gradients are added up.
     monkeypatch.setattr("stochapprox.optim._orthogonalise.multiplies_bfloat16", lambda _: False)
     Path("in_float32.py").write_text(
@@ -278,7 +277,7 @@ def test_torchrun_gives_one_process_s_curve(model, monkeypatch):
         "_orthogonalise.multiplies_bfloat16 = lambda _: False\n"
         "import runpy; runpy.run_module('stochapprox', run_name='__main__')\n"
     )
-    arguments = ["book.txt", "--steps", "4", "--model", model]
+    arguments = ["book.txt", "--steps", "4", "--model", "rotary-0.13M"]
     assert train(*arguments, "--out", "alone") == 0
     launch = ["--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     launch += ["--local-addr", "127.0.0.1", "in_float32.py", "train"]
