@@ -21,7 +21,8 @@ _TARGET_ERROR = 0.01  # far below any difference that matters between models,
 _TARGET_ERROR_PER_SUBJECT = 0.0005  # or in a large study this, added in quadrature
 # Quasi-random points gain more from larger sets than from more of them.
 _GROWTH = 4
-_NEAR_TARGET = 1.5  # times it: an error that twice the draws bring down far enough
+_NEAR_TARGET = 1.5  # times it. Such an error takes more sets instead, and keeps those that it has
+_MAX_REPEATS = 24
 _MAX_PREDICTIONS = 1 << 20  # in a set that grows
 
 
@@ -66,25 +67,30 @@ def _mean(draws: Array, log_weights: Array) -> Array:
 def reported_likelihood(integral: Integral, vector: Array) -> tuple[float, float, Array]:
     """The log-likelihood, its Monte Carlo standard error, and the posterior means of η."""
     target = max(_TARGET_ERROR, _TARGET_ERROR_PER_SUBJECT * np.sqrt(integral.subjects))
-    count = integral.draws // 2
+    count, repeats = integral.draws // 2, []
     while True:
-        value, error, means = _from_repeats(integral, vector, count)
-        count *= 2 if error < _NEAR_TARGET * target else _GROWTH
-        if error < target or count * integral.population.rows > _MAX_PREDICTIONS:
+        repeats += [_repeat(integral, vector, count) for _ in range(_REPEATS)]
+        value, error, means = _from_repeats(repeats)
+        largest = _GROWTH * count * integral.population.rows > _MAX_PREDICTIONS
+        if error < target or largest or len(repeats) >= _MAX_REPEATS:
             return value, error, means
+        if not error < _NEAR_TARGET * target:
+            count, repeats = _GROWTH * count, []
 
 
-def _from_repeats(integral: Integral, vector: Array, count: int) -> tuple[float, float, Array]:
+def _repeat(integral: Integral, vector: Array, count: int) -> tuple[Array, Array, Array]:
+    """Each subject's log-likelihood, its control, and its mean of η, from one set of draws."""
+    draws = unbiased_draws(integral, vector, count)
+    mean = _mean(draws.standardised, draws.log_weights) - draws.control_error
+    return log_sum_exp(draws.log_weights), draws.log_control, mean
+
+
+def _from_repeats(repeats: list[tuple[Array, Array, Array]]) -> tuple[float, float, Array]:
     """Dividing by the control removes most of the noise, and for a linear model all of it."""
-    likelihoods, controls, means = [], [], []  # of each subject, for each repeat
-    for _ in range(_REPEATS):
-        draws = unbiased_draws(integral, vector, count)
-        likelihoods.append(log_sum_exp(draws.log_weights))
-        controls.append(draws.log_control)
-        means.append(_mean(draws.standardised, draws.log_weights) - draws.control_error)
+    likelihoods, controls, means = map(list, zip(*repeats, strict=True))
     (pooled, ratios), (control, control_ratios) = map(_pooled, (likelihoods, controls))
     # By the delta method, a logarithm's error is the relative error of its argument.
-    error = np.sqrt((ratios - control_ratios).var(axis=0, ddof=1).sum() / _REPEATS)
+    error = np.sqrt((ratios - control_ratios).var(axis=0, ddof=1).sum() / len(repeats))
     mean = np.mean(np.nan_to_num(means) * ratios[:, None], axis=0)
     return float((pooled - control).sum()), float(error), mean
 
