@@ -139,7 +139,7 @@ def _bounded(mean, start, noise, evaluations, bounds, best):
     return Objective(mean, np.array(start, float), noise), evaluations, bounds, np.array(best)
 
 
-# (objective, evaluations, bounds, the minimum's place), to test the verdict on or near a bound.
+# (objective, evaluations, bounds, the minimum's place), to test the verdict within bounds.
 BOUNDED = {
     "100/x + x in 1 to 10⁴": _bounded(order_cost, [500], 1, 3000, (1, 1e4), [10]),
     "the same, 300 evaluations": _bounded(order_cost, [500], 1, 300, (1, 1e4), [10]),
