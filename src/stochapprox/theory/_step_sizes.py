@@ -16,13 +16,13 @@ def read_step_sizes(step_sizes: StepSizes, steps: int | None) -> Array:
     """One size for each step, shape (steps,)."""
     if steps is not None:
         steps = whole_number("steps", steps)
-        _check_count(steps)
-        if callable(step_sizes):
-            step_sizes = np.fromiter(map(step_sizes, range(1, steps + 1)), float)
     elif callable(step_sizes) or np.ndim(step_sizes) == 0:
         raise ValueError("a number or a schedule as step_sizes needs steps=")
 
-    _check_count(np.size(step_sizes))
+    count = max(steps or 0, np.size(step_sizes))  # type: ignore[arg-type]
+    check_limit("the number of steps", count, _MAX_STEPS, "their sizes are held in memory")
+    if callable(step_sizes):
+        step_sizes = np.fromiter(map(step_sizes, range(1, count + 1)), float)
     sizes = finite_array("step_sizes", step_sizes)
     if steps is not None and sizes.ndim == 0:
         sizes = np.full(steps, sizes)
@@ -31,7 +31,3 @@ def read_step_sizes(step_sizes: StepSizes, steps: int | None) -> Array:
     if steps not in (None, len(sizes)):
         raise ValueError(f"step_sizes lists {len(sizes)} sizes, for {steps} steps")
     return sizes
-
-
-def _check_count(steps: int) -> None:
-    check_limit("the number of steps", steps, _MAX_STEPS, "their sizes are held in memory")

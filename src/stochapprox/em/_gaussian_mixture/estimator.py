@@ -302,7 +302,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
             return source
         if reset:
             self._time_types = tables.time_types(X)
-        X = tables.with_nan_for_missing(tables.in_time_units(X, vars(self).get("_time_types", {})))
+        elif fitted_types := getattr(self, "_time_types", None):  # older pickles have none
+            X = tables.in_time_units(X, fitted_types)
+        X = tables.with_nan_for_missing(X)
         rows = validate_data(self, X, reset=reset, dtype="numeric", ensure_all_finite=False)
         components = settings.sizes(self.n_components)[-1] if reset else self.n_components_
         return LocalSource(tables.times_as_numbers(rows), sample_weight, components)

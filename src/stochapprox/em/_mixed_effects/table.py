@@ -117,20 +117,19 @@ class Table(Mapping[str, Array]):
         """Fill the blanks of these columns, in each subject whose other rows agree."""
         for name in names:
             column = column_of(self.frame, name)
-            if blanks(column).any():
-                by_subject = column.mask(blanks(column)).groupby(self.subjects)
-                distinct = by_subject.transform("nunique").to_numpy()
-                self.frame = self.frame.copy()
-                self.frame[name] = column.mask(
-                    distinct == 1, by_subject.transform("first").to_numpy()
+            if not (missing := blanks(column)).any():
+                continue
+            by_subject = column.mask(missing).groupby(self.subjects)
+            distinct = by_subject.transform("nunique").to_numpy()
+            if (unknown := missing & (distinct > 1)).any():
+                raise ValueError(
+                    f"column {name!r} changes within a subject, so every row needs a value, but it "
+                    f"is missing for {self.where(unknown.argmax())}. To carry each value forward, "
+                    "use the DataFrame's groupby and ffill"
                 )
-                self._filled.add(name)
-                if (unknown := (distinct > 1) & blanks(column)).any():
-                    raise ValueError(
-                        f"column {name!r} changes within a subject, so every row needs a value, "
-                        f"but it is missing for {self.where(unknown.argmax())}. To carry each "
-                        "value forward, use the DataFrame's groupby and ffill"
-                    )
+            self.frame = self.frame.copy()
+            self.frame[name] = column.mask(distinct == 1, by_subject.transform("first").to_numpy())
+            self._filled.add(name)
 
     def had_blanks(self, name: str) -> bool:
         return name in self._filled
