@@ -2,7 +2,8 @@
 
 Each took steps 0 to 2 of `train`. In `stored/`, `checkpoints-2.pt.gz` holds their weights and
 checkpoints, `optimizers-2.pickle.gz` their pickles, and `distributed-2.tar.xz` the folders that
-torch.distributed.checkpoint wrote. The settings here say what those mean, so never change them.
+torch.distributed.checkpoint wrote. `families-2.pt.gz` holds the weights and checkpoints of
+`FAMILIES`. The settings here say what those mean, so never change them.
 """
 
 from itertools import product
@@ -54,10 +55,38 @@ RULES = {
 }
 
 
-def every_rule(dtype):
-    """A parameter for each of `RULES`, with filters in channels-last order."""
+def squashed(values):
+    return values / (1 + abs(values))
+
+
+def _with_every_block(families):
+    rules = {}
+    for family, block in product(families, ("coordinate", "row", "tensor", 4)):
+        words = [str(getattr(value, "__name__", value)) for value in family.values()]
+        refused = {"beta2": None} if family["mode"] in ("c-full", "ratio") else {}
+        rules[f"{' '.join(words)}, {block}"] = (3, 5), family | refused | {"block": block}
+    return rules
+
+
+_OF_RELEASE_1 = [{"mode": mode} for mode in ("c", "c-full", "m", "g", "ratio")]
+_OF_RELEASE_1 += [{"mode": mode, "signal_fraction": True} for mode in ("c", "c-full", "m")]
+_OF_RELEASE_1 += [
+    {"mode": mode, "direction": direction}
+    for mode, direction in product(("m", "g", "ratio"), ("spectral", squashed))
+]
+_ADAM_RULES = {name: RULES[name] for name in ("adam vector", "adam matrix")}
+# What 0.2 added, combined with what 0.1 had: the weights' dtype, the state's, and the rules.
+FAMILIES = {
+    "int8 state": (torch.float32, "int8", _with_every_block(_OF_RELEASE_1)),
+    "complex64 weights": (torch.complex64, None, _ADAM_RULES),
+    "complex128 weights": (torch.complex128, None, _ADAM_RULES),
+}
+
+
+def every_rule(dtype, rules=RULES):
+    """A parameter for each of `rules`, with filters in channels-last order."""
     model = nn.Module()
-    for seed, (name, (shape, _)) in enumerate(RULES.items()):
+    for seed, (name, (shape, _)) in enumerate(rules.items()):
         model.register_parameter(name, nn.Parameter(noise(shape, seed, dtype)))
     return model.to(memory_format=torch.channels_last)
 

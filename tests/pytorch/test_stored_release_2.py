@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from reference import MatrixReference, Reference
 from stored_checkpoints import (
+    FAMILIES,
     NETWORK_RULES,
     RULES,
     SCHEDULED_MOMENTUM,
@@ -43,8 +44,8 @@ FOLDERS += [f"{name}, FSDP2" for name in NETWORK_RULES if name != "whitened by n
 
 
 @cache
-def checkpoints():
-    content = gzip.decompress((STORED / "checkpoints-2.pt.gz").read_bytes())
+def checkpoints(name="checkpoints"):
+    content = gzip.decompress((STORED / f"{name}-2.pt.gz").read_bytes())
     return torch.load(io.BytesIO(content), weights_only=True)
 
 
@@ -54,7 +55,9 @@ def pickles():
 
 
 def array(tensor):
-    return tensor.detach().double().numpy().copy()
+    """A complex one gains a last axis for its parts."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.detach().double().numpy().copy()
 
 
 def momentum_in(state):
@@ -70,9 +73,14 @@ def momentum_in(state):
 
 def coordinate_step(x, state, gradient, settings):
     reference = Reference(x, **settings)
-    reference.t, reference.m = state["step"], momentum_in(state)
+    reference.t = state["step"]
+    if "momentum" in state:
+        reference.m = momentum_in(state)
     if "second_moment" in state:
-        reference.v = array(state["second_moment"])
+        reference.v = array(state["second_moment"]).ravel()[reference.block_of].reshape(x.shape)
+    if "signal" in state:
+        reference.t, reference.q, mean_square = array(state["signal"])
+        reference.s = np.sqrt(min(1, mean_square / reference.q))
     if "row_moment" in state:
         reference.r = array(state["row_moment"]).reshape(-1, 1)
         reference.c = array(state["column_moment"]).reshape(1, -1)
@@ -109,12 +117,17 @@ def assert_steps_on(params, optimizer, weights, states, rules, **changed):
     train(params, optimizer, [STEPS])
     for name, gradient in gradients(weights, STEPS).items():
         settings = SETTINGS | rules[name] | changed
-        is_whitened = settings.pop("direction", None)
+        is_whitened = settings.get("direction") == "whitened"
+        is_orthogonalised = is_whitened or settings.get("direction") == "spectral"
+        if is_whitened:
+            del settings["direction"]
+        if gradient.is_complex():
+            settings["real_parts"] = True
         step = matrix_step if settings.pop("factored", is_whitened) else coordinate_step
         before, actual = array(weights[name]), array(params[name])
         expected = step(before, states[name], array(gradient), settings)
-        dtype = gradient.dtype
-        if is_whitened and dtype != torch.float64:
+        dtype = gradient.dtype.to_real()
+        if is_orthogonalised and dtype != torch.float64:
             # Its products may be in bfloat16, which on matrices this small cost a fifth of a step.
             miss = np.linalg.norm(actual - expected) / np.linalg.norm(expected - before)
             assert miss < 0.3, name
@@ -167,6 +180,19 @@ def test_a_checkpoint_of_every_rule_resumes(storage):
     optimizer = BCOS(groups, state_dtype=state_dtype, backend="portable")
     rules = {name: rule for name, (_, rule) in RULES.items()}
     assert_resumes(model, optimizer, checkpoints()["rules"][storage], rules)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_that_combines_new_and_old_settings_resumes(family):
+    dtype, state_dtype, shapes_and_rules = FAMILIES[family]
+    model = every_rule(dtype, shapes_and_rules)
+    rules = {name: rule for name, (_, rule) in shapes_and_rules.items()}
+    groups = [{"params": [param]} for param in model.parameters()]
+    for group, rule in zip(groups, rules.values(), strict=True):
+        if callable(rule.get("direction")):  # a checkpoint holds no functions
+            group |= {"mode": "m", "direction": rule["direction"]}
+    optimizer = BCOS(groups, state_dtype=state_dtype, backend="portable")
+    assert_resumes(model, optimizer, checkpoints("families")[family], rules)
 
 
 @pytest.mark.parametrize(
