@@ -14,7 +14,6 @@ from typing import Any
 _TUNER = "_solver.release_1:StoredTuner"
 # By old module: the module that now has its names, and those that changed, as "module:name".
 MOVED: dict[str, tuple[str, dict[str, str]]] = {
-    "cli": ("_cli", {}),  # the installed command names it
     "compression._placements": (
         "compression._oracles",
         {"_CompressedFeed": "compression._oracles:_CompressedState"},

@@ -2,6 +2,7 @@
 
 import gzip
 import importlib
+import json
 import pickle
 import sys
 from pathlib import Path
@@ -155,12 +156,15 @@ def test_a_pickle_of_release_2_opens_and_answers_as_it_did(kind, name):
 
 
 @pytest.mark.parametrize("name", STUDY_MODELS)
-def test_a_saved_fit_opens_and_is_written_back_unchanged(name, tmp_path):
-    path = STORED / f"{name.replace(' ', '-')}-1.json"
+def test_a_fit_of_format_1_opens_and_is_saved_whole_in_the_current_one(name, tmp_path):
+    path, again = STORED / f"{name.replace(' ', '-')}-1.json", tmp_path / "fit.json"
     fit = STUDY_MODELS[name].load(path)
-    assert_same_answers(plain(ANSWERS["fit"](fit)), ENTRIES["fit", name][1])
-    fit.save(tmp_path / "fit.json")
-    assert (tmp_path / "fit.json").read_bytes() == path.read_bytes()
+    fit.save(again)
+    for each in (fit, STUDY_MODELS[name].load(again)):
+        assert_same_answers(plain(ANSWERS["fit"](each)), ENTRIES["fit", name][1])
+    old, new = (json.loads(each.read_bytes()) for each in (path, again))
+    assert_same_answers(new, old | {"version": 2})
+    assert json.dumps(new["estimate"]) == json.dumps(old["estimate"])
 
 
 def test_a_name_that_was_never_released_is_an_ordinary_error():

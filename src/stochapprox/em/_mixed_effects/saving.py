@@ -5,7 +5,6 @@ are written, with the attribute that holds each. If an attribute is renamed, onl
 side changes. A change on the left needs a new version, and a reader for the old one.
 """
 
-import json
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +20,8 @@ from stochapprox.em._mixed_effects.labels import Label
 from stochapprox.em._mixed_effects.structure import Structure
 
 _FORMAT = "stochapprox mixed-effects fit"
-_VERSIONS = (1, 2)
+_VERSION = 2
+_READABLE_VERSIONS = (1, _VERSION)
 # Without these keys, the attributes take their defaults.
 _ADDED_IN_VERSION_2 = ("model", "checksum", "blocks", "held", "reference", "power")
 
@@ -89,23 +89,17 @@ class Record:
     observations: int
     dropped: int
     model: str | None = None  # the description of one that is not a function
-    checksum: int | None = None  # of the data
+    checksum: int | None = None  # of the data. A fit that was first saved in version 1 has none
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
-    """A fit that was read from version 1 is written back as it was."""
-    version = 1 if record.checksum is None else 2
-    to_stored = partial(_to_stored, version=version)
-    structure = to_stored(record.structure, _STRUCTURE_SCHEMA)
-    structure["terms"] = [to_stored(term, _TERM_SCHEMA) for term in record.structure.terms]
-    stored = {"format": _FORMAT, "version": version} | to_stored(record, _RECORD_SCHEMA)
+    structure = _to_stored(record.structure, _STRUCTURE_SCHEMA)
+    structure["terms"] = [_to_stored(term, _TERM_SCHEMA) for term in record.structure.terms]
+    stored = {"format": _FORMAT, "version": _VERSION} | _to_stored(record, _RECORD_SCHEMA)
     stored["structure"] = structure
-    stored["estimate"] = to_stored(record.estimate, _ESTIMATE_SCHEMA)
+    stored["estimate"] = _to_stored(record.estimate, _ESTIMATE_SCHEMA)
     with replacing(Path(path)) as file:
-        if version == 1:
-            file.write(json.dumps(stored, default=lambda array: array.tolist()).encode())
-        else:
-            file.write(to_checked_json(stored | {_ORDER_KEY: list(record.structure.links)}))
+        file.write(to_checked_json(stored | {_ORDER_KEY: list(record.structure.links)}))
 
 
 def load(path: str | os.PathLike[str]) -> Record:
@@ -114,7 +108,7 @@ def load(path: str | os.PathLike[str]) -> Record:
         if stored.pop("format") != _FORMAT:
             raise KeyError("format")
         version = stored.pop("version")
-        if version in _VERSIONS:
+        if version in _READABLE_VERSIONS:
             return _read_record(stored, version)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"the key {error} is missing or out of place" if type(error) is KeyError else error
@@ -143,8 +137,8 @@ def _as_of(schema: dict[str, str], version: int) -> dict[str, str]:
     return {key: attribute for key, attribute in schema.items() if key not in absent}
 
 
-def _to_stored(value: object, schema: dict[str, str], version: int) -> dict[str, Any]:
-    return {key: getattr(value, attribute) for key, attribute in _as_of(schema, version).items()}
+def _to_stored(value: object, schema: dict[str, str]) -> dict[str, Any]:
+    return {key: getattr(value, attribute) for key, attribute in schema.items()}
 
 
 def _to_attributes(stored: dict[str, Any], schema: dict[str, str], version: int) -> dict[str, Any]:
