@@ -73,9 +73,9 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add(
         "--out",
         type=Path,
-        default=Path("runs/train"),
         metavar="DIR",
-        help="where the checkpoint and the loss curves go (default: runs/train)",
+        help="where the checkpoint and the loss curves go; a new run refuses a folder that has any "
+        "(default: runs/train, then runs/train-2, and so on)",
     )
     add(
         "--baseline",
@@ -83,7 +83,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
         default=None,
         help="also train with fused AdamW, at its tuned rate, on the same batches",
     )
-    add("--resume", action="store_true", help="continue from the checkpoint in DIR")
+    add("--resume", action="store_true", help="continue the run in DIR (default: the latest)")
     family = train.add_argument_group("BCOS settings").add_argument
     family(
         "--whitened",

@@ -4,11 +4,13 @@ import csv
 import errno
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sysconfig
 import tracemalloc
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -19,7 +21,9 @@ from support import assert_identical
 from stochapprox._cli import main
 from stochapprox._demo import report, text
 from stochapprox._demo.checkpoint import Checkpoint
+from stochapprox._demo.folder import RunFolder, default_path
 from stochapprox._demo.options import InputError, TrainingSettings
+from stochapprox._demo.team import joined
 from stochapprox._demo.trainer import Trainer
 
 PROSE = text.python_documentation()[:30_000].decode(errors="ignore")
@@ -191,7 +195,8 @@ def test_unfinished_run_is_protected(monkeypatch, capsys):
     stopped_run(monkeypatch, "book.txt", "--steps", 6)
     path = Path("runs/train/checkpoint.pt")
     before = path.read_bytes()
-    assert "stopped at step 3 of 6: add --resume" in error_line(capsys, "book.txt")
+    again = error_line(capsys, "book.txt", "--out", path.parent)
+    assert "stopped at step 3 of 6: add --resume" in again
     assert "steps=6, not 9" in error_line(capsys, "--resume", "--steps", 9)
 
     def full_disk(descriptor):
@@ -209,12 +214,104 @@ def test_unfinished_run_is_protected(monkeypatch, capsys):
     assert "damaged" in error_line(capsys, "--resume")
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
+
+
+@pytest.fixture
+def short_run():
+    """Arguments for one step, with little to validate on."""
+    Path("short.txt").write_text(PROSE[: text.MIN_BYTES])
+    return "short.txt", "--steps", 1
+
+
+@pytest.mark.slow
+def test_runs_without_out_take_fresh_folders_and_the_latest_resumes(short_run, monkeypatch, capsys):
+    assert train(*short_run) == 0
+    first = contents("runs/train")
+    assert "runs/train already holds" in error_line(capsys, *short_run, "--out", "runs/train")
+    stopped_run(monkeypatch, "short.txt", "--steps", 4)
+    assert "at step 3, in runs/train-2." in capsys.readouterr().err
+    second = contents("runs/train-2")
+    stopped_run(monkeypatch, "short.txt", "--steps", 5)
+    assert train("--resume") == 0
+    assert capsys.readouterr().out.endswith("in runs/train-3\n")
+    assert len(curves("runs/train-3")) == 5
+    assert (contents("runs/train"), contents("runs/train-2")) == (first, second)
+
+
+def test_a_run_without_out_goes_beside_one_that_has_not_saved_yet(short_run):
+    with joined("cpu") as team, closing(RunFolder(Path("runs/train"), team)) as folder:
+        folder.claim()
+        assert train(*short_run) == 0
+    assert contents("runs/train") == {}
+    assert len(curves("runs/train-2")) == 1
+
+
+@pytest.mark.parametrize("name", ["loss.csv", "loss.png", "checkpoint.pt"])
+def test_a_new_run_refuses_a_folder_with_the_user_s_file(name, short_run, capsys):
+    Path(name).write_text("mine")
+    Path(".lock").write_text("mine")
+    line = error_line(capsys, *short_run, "--out", ".")
+    assert f"already holds {name}, which a new run would overwrite: choose another --out" in line
+    assert Path(name).read_text() == Path(".lock").read_text() == "mine"
+
+
+@pytest.mark.parametrize("path", ["train-10/loss.png", "train-10/checkpoint.pt", "train-10"])
+def test_the_default_folder_comes_after_all_that_are_taken(path):
+    Path("runs/train-9").mkdir(parents=True)
+    Path("runs", path).parent.mkdir(exist_ok=True)
+    Path("runs", path).write_text("mine")
+    assert default_path(resume=False) == Path("runs/train-11")
+    assert default_path(resume=True) == Path("runs/train-10")
+
+
+def test_a_folder_that_fills_while_the_run_is_set_up_is_refused(short_run, monkeypatch, capsys):
+    read_files = text.read_files
+
+    def read_while_another_run_ends(files):
+        Path("out").mkdir()
+        Path("out/checkpoint.pt").write_text("theirs")
+        return read_files(files)
+
+    monkeypatch.setattr(text, "read_files", read_while_another_run_ends)
+    assert "already holds checkpoint.pt" in error_line(capsys, *short_run, "--out", "out")
+    assert contents("out") == {"checkpoint.pt": b"theirs"}
+
+
+@pytest.mark.slow
+def test_resuming_overwrites_no_curves(short_run, monkeypatch, capsys):
+    folder = Path("runs/train")
+    stopped_run(monkeypatch, short_run[0], "--steps", 4)
+    for name in ("loss.csv", "loss.png"):
+        (folder / name).write_text("mine")
+        before = contents(folder)
+        assert f"did not write {name}" in error_line(capsys, "--resume")
+        assert contents(folder) == before
+        (folder / name).unlink()
+
+    step = Trainer.step
+
+    def step_while_the_user_writes(trainer):
+        (folder / "loss.csv").write_text("mine")
+        return step(trainer)
+
+    monkeypatch.setattr(Trainer, "step", step_while_the_user_writes)
+    for _ in ("at the end of the last step", "at once, when the run has finished"):
+        assert "did not write loss.csv" in error_line(capsys, "--resume")
+        assert (folder / "loss.csv").read_text() == "mine"
+    shutil.move(folder / "loss.csv", folder / "loss.png")
+    assert train("--resume") == 0
+    assert len(curves(folder)) == 4
+    assert (folder / "loss.png").read_text() == "mine"
+
+
 def test_run_under_nohup_outlives_a_hang_up(monkeypatch):
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     stopped_run(monkeypatch, "book.txt", "--steps", 4, number=signal.SIGHUP, status=0)
 
 
-@pytest.mark.parametrize("flags", [["book.txt"], ["--resume"]])
+@pytest.mark.parametrize("flags", [["book.txt", "--out", "runs/train"], ["--resume"]])
 def test_second_run_in_one_folder_is_refused(flags, monkeypatch, capsys):
     step, refusals = Trainer.step, []
 
@@ -226,7 +323,7 @@ def test_second_run_in_one_folder_is_refused(flags, monkeypatch, capsys):
         patch.setattr(Trainer, "step", step_beside_another_run)
         assert train("book.txt", "--steps", 2) == 0
     assert ["another run is using it" in line for line in refusals] == [True, True]
-    assert train(*flags, "--steps", 2) == 0
+    assert train("--resume") == 0
 
 
 @pytest.mark.slow
@@ -278,16 +375,20 @@ def test_torchrun_gives_one_process_s_curve(monkeypatch):
         "import runpy; runpy.run_module('stochapprox', run_name='__main__')\n"
     )
     arguments = ["book.txt", "--steps", "4", "--model", "rotary-0.13M"]
-    assert train(*arguments, "--out", "alone") == 0
+    assert train(*arguments) == 0
+    first = contents("runs/train")
     launch = ["--nproc-per-node", "2", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     launch += ["--local-addr", "127.0.0.1", "in_float32.py", "train"]
     torchrun = Path(sysconfig.get_path("scripts"), "torchrun")
-    done = subprocess.run([torchrun, *launch, *arguments, "--out", "team"], capture_output=True)
+    done = subprocess.run([torchrun, *launch, *arguments], capture_output=True)
     assert done.returncode == 0, done.stderr
     alone, team = (
-        [float(row["training_loss"] or 0) for row in curves(f)] for f in ("alone", "team")
+        [float(row["training_loss"] or 0) for row in curves(f)]
+        for f in ("runs/train", "runs/train-2")
     )
     assert team == pytest.approx(alone, abs=1e-3)
+    assert contents("runs/train") == first
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["train", "train-2"]
 
 
 @pytest.mark.slow

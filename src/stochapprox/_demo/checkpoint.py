@@ -49,7 +49,8 @@ class Checkpoint:
                 return Checkpoint(**stored | {"settings": TrainingSettings(**stored["settings"])})
         except Exception as error:  # a damaged file can fail in any way
             raise InputError(
-                f"{path}: damaged, or not written by `stochapprox train`; remove it to start anew"
+                f"{path}: damaged, or not written by `stochapprox train`; check --out, or start "
+                "anew in another"
             ) from error
         raise InputError(f"{path}: format version {version} is too new; upgrade stochapprox")
 

@@ -62,7 +62,7 @@ class Options:
     """The command line as typed: a setting that was left out is None."""
 
     files: list[Path]
-    out: Path
+    out: Path | None
     device: str
     resume: bool
     lr: float | None
@@ -96,11 +96,11 @@ class Options:
             return ADAMW_RATE
         return _RATE_BY_MODE.get(self.mode or TrainingSettings.mode, _RATE)
 
-    def check_resumes(self, saved: TrainingSettings) -> None:
+    def check_resumes(self, saved: TrainingSettings, folder: Path) -> None:
         for name, value in self._given().items():
             if value != getattr(saved, name):
                 raise InputError(
-                    f"the run in {self.out} was started with {name}={getattr(saved, name)}, not "
+                    f"the run in {folder} was started with {name}={getattr(saved, name)}, not "
                     f"{value}: leave out that flag to resume it, or start anew in another --out"
                 )
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import os
 import sys
 from pathlib import Path
 from statistics import median
@@ -11,9 +12,11 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from stochapprox import plot
+from stochapprox._demo.options import InputError
 from stochapprox._demo.trainer import Trainer
 from stochapprox._files import replacing
 
+_TABLE, _PICTURE = CURVE_FILES = "loss.csv", "loss.png"
 _SAMPLE_BYTES = 300
 _GUESSING_LOSS = math.log(256)
 
@@ -43,27 +46,52 @@ def print_results(trainers: dict[str, Trainer], prompt: Tensor, folder: Path) ->
     bcos = trainers["BCOS"]
     sample = bytes(bcos.model.generate(prompt, _SAMPLE_BYTES, bcos.seed).tolist())
     _say(f"\nA sample from the model that BCOS trained:\n\n{sample.decode(errors='replace')}\n")
-    _say(f"Wrote loss.png, loss.csv and checkpoint.pt in {folder}")
+    _say(f"loss.png, loss.csv and checkpoint.pt are in {folder}")
+
+
+def check_curves(trainers: dict[str, Trainer], folder: Path, finished: bool) -> None:
+    """Refuse files under the curves' names that are not this run's. It has none until it ends."""
+    others = [name for name in CURVE_FILES if os.path.lexists(folder / name)]
+    if finished:
+        # The picture's bytes vary with Matplotlib's version, so only the table can be recognised.
+        table = folder / _TABLE
+        is_own = table.is_file() and table.read_bytes() == _table(trainers)
+        others = [name for name in others if name == _TABLE and not is_own]
+    if others:
+        raise InputError(
+            f"the run in {folder} did not write {' or '.join(others)}, and will overwrite nothing: "
+            "move what is there, and then run with --resume"
+        )
 
 
 def write_curves(trainers: dict[str, Trainer], folder: Path) -> None:
+    """Those that are missing."""
+    for name, content in {_TABLE: _table, _PICTURE: _picture}.items():
+        if not os.path.lexists(folder / name):
+            with replacing(folder / name) as file:
+                file.write(content(trainers))
+
+
+def _table(trainers: dict[str, Trainer]) -> bytes:
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\n")
     writer.writerow(["optimizer", "step", "training_loss", "validation_loss"])
     for name, trainer in trainers.items():
         for step, loss in enumerate(trainer.losses, 1):
             writer.writerow([name, step, loss, trainer.validation.get(step)])
-    with replacing(folder / "loss.csv") as file:
-        file.write(table.getvalue().encode())
+    return table.getvalue().encode()
 
+
+def _picture(trainers: dict[str, Trainer]) -> bytes:
     figure = Figure(figsize=(7, 4), layout="constrained")
     plot.loss_curves(
         {name: trainer.losses for name, trainer in trainers.items()},
         {name: trainer.validation for name, trainer in trainers.items()},
         ax=figure.subplots(),
     ).set_ylabel("loss, nats per byte")
-    with replacing(folder / "loss.png") as file:
-        figure.savefig(file, format="png", dpi=110)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    return picture.getvalue()
 
 
 def _summary(trainer: Trainer) -> dict[str, str]:

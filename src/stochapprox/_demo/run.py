@@ -12,9 +12,9 @@ from pathlib import Path
 from torch import Tensor
 from tqdm import tqdm
 
-from stochapprox._demo import checkpoint, report, text
+from stochapprox._demo import report, text
 from stochapprox._demo.checkpoint import Checkpoint
-from stochapprox._demo.folder import RunFolder
+from stochapprox._demo.folder import RunFolder, default_path
 from stochapprox._demo.model import Architecture
 from stochapprox._demo.options import InputError, Options
 from stochapprox._demo.recipes import make_trainers
@@ -28,23 +28,25 @@ _CHECKPOINT_SECONDS = 15
 
 def train(options: Options) -> bool:
     """Train, then report. Returns False if a signal stopped the run, which is then saved."""
-    with joined(options.device) as team, closing(RunFolder(options.out, team)) as folder:
-        return _train(options, team, folder)
+    with joined(options.device) as team:
+        path = options.out or team.leaders_choice(lambda: default_path(options.resume))
+        with closing(RunFolder(path, team)) as folder:
+            return _train(options, team, folder)
 
 
 def _train(options: Options, team: Team, folder: RunFolder) -> bool:
     if team.size > BATCH_SIZE:
         raise InputError(f"{team.size} processes cannot share a batch of {BATCH_SIZE}: start fewer")
-    if team.total(options.out.is_dir()):  # a new one is made only once the input has proved good
+    if team.total(folder.path.is_dir()):  # a new one is made only once the input has proved good
         folder.claim()
-    saved = _saved_run(options, team)
+    saved = _saved_run(options, folder)
     settings = saved.settings if saved else options.new_settings()
     files = options.files or [Path(name) for name in (saved.files if saved else [])]
     content = text.read_files(files) if files else text.python_documentation()
     digest = hashlib.sha256(content).hexdigest()
     if saved and saved.text_digest != digest:
         raise InputError(
-            f"the run in {options.out} was started on other text: give the same files, unchanged, "
+            f"the run in {folder.path} was started on other text: give the same files, unchanged, "
             "or start anew in another --out"
         )
 
@@ -53,41 +55,40 @@ def _train(options: Options, team: Team, folder: RunFolder) -> bool:
     for name, state in saved.trainers.items() if saved else ():
         trainers[name].load_state_dict(state)
     folder.claim()
+    had_finished = saved is not None and saved.steps_done == settings.steps
+    if saved:
+        report.check_curves(trainers, folder.path, had_finished)
+    else:
+        folder.check_is_free()  # again, because a folder that did not exist could not be locked
 
     def save() -> None:
         if team.leads:
             states = {name: trainer.state_dict() for name, trainer in trainers.items()}
             names = [str(file.resolve()) for file in files]
-            Checkpoint(settings, names, digest, states).save(options.out)
+            Checkpoint(settings, names, digest, states).save(folder.path)
 
     if team.leads:
         report.print_start(files, len(content), trainers["BCOS"], settings.recipe)
     windows = text.even_windows(validation, _EVALUATION_WINDOWS, Architecture.context)
     finished = _run_steps(trainers, windows, save)
     if team.leads and finished:
-        report.write_curves(trainers, options.out)
-        report.print_results(trainers, windows[0], options.out)
+        report.check_curves(trainers, folder.path, had_finished)  # for files that came meanwhile
+        report.write_curves(trainers, folder.path)
+        report.print_results(trainers, windows[0], folder.path)
     elif team.leads:
         done = trainers["BCOS"].steps_done
-        print(f"Stopped and saved at step {done}. Add --resume to continue.", file=sys.stderr)
+        stopped = f"Stopped and saved at step {done}, in {folder.path}."
+        print(stopped, "Add --resume to continue.", file=sys.stderr)
     return finished
 
 
-def _saved_run(options: Options, team: Team) -> Checkpoint | None:
-    if options.resume:
-        saved = Checkpoint.load(options.out)
-        options.check_resumes(saved.settings)
-        return saved
-    if (options.out / checkpoint.NAME).exists():
-        earlier = Checkpoint.load(options.out)
-        if earlier.steps_done < earlier.settings.steps:
-            raise InputError(
-                f"{options.out} holds a run that stopped at step {earlier.steps_done} of "
-                f"{earlier.settings.steps}: add --resume, choose another --out, or remove it"
-            )
-        if team.leads:
-            print(f"This run will replace the finished one in {options.out}.", file=sys.stderr)
-    return None
+def _saved_run(options: Options, folder: RunFolder) -> Checkpoint | None:
+    if not options.resume:
+        folder.check_is_free()
+        return None
+    saved = Checkpoint.load(folder.path)
+    options.check_resumes(saved.settings, folder.path)
+    return saved
 
 
 def _run_steps(trainers: dict[str, Trainer], windows: Tensor, save: Callable[[], None]) -> bool:

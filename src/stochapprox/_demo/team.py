@@ -1,14 +1,17 @@
 """The processes that share one run: those that `torchrun` started, or this one alone."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from stochapprox._demo.options import InputError
+
+Choice = TypeVar("Choice")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,15 @@ class Team:
         values = torch.tensor(float(value), device=self.device)
         dist.all_reduce(values)
         return values.item()
+
+    def leaders_choice(self, choose: Callable[[], Choice]) -> Choice:
+        """What `choose` returns in the leading process. Every process must call this."""
+        if self.size == 1:
+            return choose()
+        choices: list[Any] = [choose() if self.leads else None]
+        dist.broadcast_object_list(choices)
+        choice: Choice = choices[0]
+        return choice
 
 
 @contextmanager
