@@ -1,34 +1,37 @@
 """A loop that moves the bytes of a BCOS-c step and does almost no arithmetic: the speed limit."""
 
-import numba
-import numpy as np
+from typing import NamedTuple
+
 import torch
-from numba import types
 
-from stochapprox.optim._kernels import threads
-from stochapprox.optim._kernels.cpu_intrinsics import increment, pointer
+from stochapprox.optim._kernels.cpu import ir, jobs
 
 
-@numba.cfunc(types.void(types.CPointer(types.int64)))
-def _worker(job):
-    part, size, parts = increment(job, 0), job[1], job[2]
-    start, stop = size * part // parts, size * (part + 1) // parts
-    x = numba.carray(pointer(job[3]), size, np.float32)[start:stop]
-    g = numba.carray(pointer(job[4]), size, np.float32)[start:stop]
-    m = numba.carray(pointer(job[5]), size, np.float32)[start:stop]
-    for i in range(x.size):
-        x[i] += g[i]
-        m[i] += g[i]
+class _Stretch(NamedTuple):
+    x: int
+    g: int
+    m: int
+    start: int
+    length: int
+
+
+def _write(task: jobs.Task) -> None:
+    stretch = task.read(_Stretch)
+    x, g, m = (ir.Array(address, ir.FLOAT) for address in stretch[:3])
+    for span in ir.spans(stretch.start, stretch.length, 16):
+        weight, grad, momentum = x[span], g[span], m[span]
+        x[span], m[span] = weight + grad, momentum + grad
 
 
 class BarePass:
     """Reads three flat arrays as large as the model and writes two, on the kernel's threads."""
 
     def __init__(self, params: list[torch.Tensor]) -> None:
-        self.size = sum(param.nbytes for param in params) // 4  # in float32, whatever the dtype
-        self.arrays = [torch.randn(self.size) for _ in range(3)]
+        size = sum(param.nbytes for param in params) // 4  # in float32, whatever the dtype
+        self.arrays = [torch.randn(size) for _ in range(3)]
+        addresses, tile = [array.data_ptr() for array in self.arrays], jobs.tile_length(size)
+        starts = range(0, size, tile)
+        self.job = jobs.Job([(*addresses, start, min(tile, size - start)) for start in starts])
 
     def step(self) -> None:
-        count = torch.get_num_threads()
-        job = np.array([0, self.size, count, *(array.data_ptr() for array in self.arrays)])
-        threads.run(_worker, job.ctypes.data, count)
+        self.job.run(jobs.kernel(_write), torch.get_num_threads())

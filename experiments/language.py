@@ -20,7 +20,7 @@ from stochapprox._demo.model import GPT, Architecture, LanguageModel
 from stochapprox._demo.rotary_model import RotaryGPT
 from stochapprox._demo.trainer import Schedule, Trainer
 from stochapprox._files import replacing
-from stochapprox.optim._orthogonalise import multiplies_bfloat16
+from stochapprox.optim._rules.orthogonalise import multiplies_bfloat16
 
 _CHECKPOINT_SECONDS = 600
 

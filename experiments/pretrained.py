@@ -12,7 +12,7 @@ from experiments import language
 from experiments.ledger import Score
 from stochapprox._demo import text
 from stochapprox._demo.trainer import LinearSchedule, Trainer
-from stochapprox.optim._orthogonalise import multiplies_bfloat16
+from stochapprox.optim._rules.orthogonalise import multiplies_bfloat16
 
 _BYTES = 400_000  # of each split: more than a run reads
 

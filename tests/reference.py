@@ -13,6 +13,27 @@ def newton_schulz(matrix):
     return (x.T if tall else x).reshape(matrix.shape)
 
 
+def spike_limit(squares, r, c):
+    """L, given the averages r and c without their bias, or infinity if there is no spike."""
+
+    def lower_median(values):
+        values = np.sort(values[values > 0])
+        return values[(len(values) - 1) // 2] if len(values) else 0.0
+
+    usual = max(np.mean(c), *(lower_median(squares.mean(axis=axis)) for axis in (0, 1)))
+    largest = np.max(r) * np.max(c) / np.mean(c) if np.any(c) else 0.0
+    limit = 2 * squares.size * usual + 100 * largest
+    return limit if all(squares.sum(axis=axis).max() > limit for axis in (0, 1)) else np.inf
+
+
+def limited_means(squares, limit):
+    """Over each row, and over each column."""
+    return (
+        np.minimum(squares.sum(axis=axis, keepdims=True), limit) / squares.shape[axis]
+        for axis in (1, 0)
+    )
+
+
 class Reference:
     """One parameter, as a real array `x`."""
 
@@ -118,11 +139,15 @@ class Reference:
             squares = g.reshape(matrix) ** 2
             factored = self.r * self.c / np.mean(self.c) if np.any(self.c) else 0.0
             v = (beta2 * factored + (1 - beta2) * squares).reshape(shape)
-            self.r = beta2 * self.r + (1 - beta2) * squares.mean(axis=1, keepdims=True)
-            self.c = beta2 * self.c + (1 - beta2) * squares.mean(axis=0, keepdims=True)
+            held = 1 - beta2 ** max(self.t - 1, 1)
+            r, c = limited_means(squares, spike_limit(squares, self.r / held, self.c / held))
+            self.r, self.c = beta2 * self.r + (1 - beta2) * r, beta2 * self.c + (1 - beta2) * c
             d, bound = (beta * self.m + (1 - beta) * g) / (1 - beta ** (self.t + 1)), 2
         below = np.sqrt(v / (1 - beta2**self.t)) + self.eps
         update = np.divide(d, below, out=np.zeros_like(self.x), where=below != 0)
+        if bound == 2:
+            longest = 10 * below * (1 - beta ** (self.t + 1))
+            self.m = np.clip(self.m, -longest, longest)
         shrink = 1 - self.lr * self.decay if self.decoupled else 1
         self.x = shrink * self.x - self.lr * np.clip(update, -bound, bound)
         return self.x
@@ -148,14 +173,15 @@ class MatrixReference:
         x,
         lr=1e-3,
         beta=0.9,
-        beta2=0.95,
-        eps=1e-6,
+        beta2=None,
+        eps=0.0,
         weight_decay=0.1,
         decoupled_weight_decay=True,
         maximize=False,
         gain=None,
     ):
         self.x = np.asarray(x).astype(np.float64)
+        beta2 = max(0.95, beta) if beta2 is None else beta2
         self.lr, self.beta, self.beta2, self.eps, self.gain = lr, beta, beta2, eps, gain
         self.decay, self.decoupled, self.maximize = weight_decay, decoupled_weight_decay, maximize
         self.averages = {}
@@ -168,8 +194,10 @@ class MatrixReference:
         g = np.asarray(gradient).astype(np.float64) * (-1 if self.maximize else 1)
         if not self.decoupled:
             g = g + self.decay * self.x
-        r = self.averaged("r", np.mean(g**2, axis=1, keepdims=True), self.beta2)
-        c = self.averaged("c", np.mean(g**2, axis=0, keepdims=True), self.beta2)
+        limit = spike_limit(g**2, self.averages.get("r", 0.0), self.averages.get("c", 0.0))
+        r, c = limited_means(g**2, limit)
+        r, c = self.averaged("r", r, self.beta2), self.averaged("c", c, self.beta2)
+        g = np.clip(g, -np.sqrt(limit), np.sqrt(limit))
         m = self.averaged("m", g, self.beta)
         n = self.beta * m + (1 - self.beta) * g
         a = 1 / (np.sqrt(r) + self.eps)

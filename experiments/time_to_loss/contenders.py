@@ -10,7 +10,7 @@ from torch import nn
 
 from experiments.recipes import Combined
 from stochapprox.optim import BCOS, param_groups
-from stochapprox.optim._orthogonalise import multiplies_bfloat16
+from stochapprox.optim._rules.orthogonalise import multiplies_bfloat16
 
 Group = dict[str, Any]
 

@@ -24,6 +24,10 @@ MOMENTUM, SECOND_MOMENT = "momentum", "second_moment"
 # The longest step of an element whose v is factored, in units of α. Where row and column understate
 # an element's gradients, its step would otherwise have no bound.
 MAX_FACTORED_STEP = 2.0
+# What keeps one wild entry out of its momentum, as a multiple of √v, and out of the other rows' and
+# columns' v. `optim/_rules/drop_in.py` and `factored_moment.py` have the formulas.
+MAX_FACTORED_MOMENTUM = 10.0
+SPIKE_TOTALS, SPIKE_ENTRIES = 2.0, 100.0
 
 
 class KernelCode(IntEnum):

@@ -37,6 +37,15 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
         "em._finite_sum_em",
         {"GuardedSpiderFeed": "em._finite_sum_em:GuardedSpiderState"},
     ),
+    "optim._codecs": ("optim._distributed.codecs", {}),
+    "optim._communication": ("optim._distributed.compression", {}),
+    "optim._momentum_key": (
+        "optim._momentum_setting",
+        {
+            "_Echo": "optim._momentum_setting:StoredEcho",
+            "_EchoKey": "optim._momentum_setting:StoredEchoKey",
+        },
+    ),
     "solver": ("_solver", {}),
     "solver.finite_sums": (
         "_solver.finite_sums",

@@ -6,15 +6,16 @@ It needs no GPU, and runs in a process of its own because the interpreter must b
 import json
 import re
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from stochapprox.optim import BCOS, _orthogonalise, _verification
+from stochapprox.optim import BCOS
 from stochapprox.optim._kernels import backends
+from stochapprox.optim._plan import trial
+from stochapprox.optim._rules import orthogonalise
 
 CASES = [
     (torch.float32, {}, False),
@@ -34,7 +35,7 @@ def main(capability):
     )
     triton.runtime.driver.set_active(driver)
     backends._triton_obstacle = lambda _: None
-    _verification.failure = lambda *_, **__: None  # nothing runs here
+    trial.failure = lambda *_, **__: None  # nothing runs here
     compiled, run = [], triton.JITFunction.run
     triton.JITFunction.run = lambda *args, **keywords: compiled.append(
         run(*args, **keywords | {"warmup": True})
@@ -44,12 +45,13 @@ def main(capability):
         param.grad = torch.ones_like(param)
         optimizer = BCOS([param], backend="triton", **settings)
         if scaled:  # as on a GPU, under GradScaler and with the rate in a tensor
-            (launch,) = optimizer._planner.plan(optimizer.param_groups, {}).launches
-            launch = replace(launch, spec=replace(launch.spec, lr=torch.tensor(0.1)))
-            launch.run(grad_scale=torch.tensor(2.0), found_inf=torch.tensor(0.0))
+            (ready,) = optimizer._planner.prepare(optimizer.param_groups, {}).launches
+            lr, grad_scale, found_inf = torch.tensor([0.1, 2.0, 0.0])
+            k = ready.k._replace(lr=lr, grad_scale=grad_scale.clone(), found_inf=found_inf.clone())
+            ready._replace(k=k).run()
         else:
             optimizer.step()
-    matrices = [torch.nn.Parameter(torch.ones(64, 256, dtype=torch.bfloat16)) for _ in range(2)]
+    matrices = [torch.nn.Parameter(torch.ones(128, 256, dtype=torch.bfloat16)) for _ in range(2)]
     for param in matrices:
         param.grad = torch.ones_like(param)
     groups = [{"params": matrices[:1], "direction": "whitened"}]
@@ -58,7 +60,10 @@ def main(capability):
     for settings in ({"mode": "c"}, {"mode": "adam"}):
         BCOS(matrices, state_dtype="int8", backend="triton", **settings).step()
     BCOS(matrices, state_dtype="int8", backend="triton", direction="whitened").step()
-    _orthogonalise.multiplies_bfloat16 = lambda _: True
+    ragged = torch.nn.Parameter(torch.ones(5, 100))
+    ragged.grad = torch.ones_like(ragged)
+    BCOS([ragged], state_dtype="int8", backend="triton").step()
+    orthogonalise.multiplies_bfloat16 = lambda _: True
     BCOS(groups, backend="triton").step()
     summaries = [
         {

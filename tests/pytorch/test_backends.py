@@ -1,16 +1,13 @@
-"""Choosing a back end, and the CPU kernel's threads, memory and cache."""
+"""Choosing a back end, and the CPU kernel's threads and memory."""
 
 import os
 import platform
-import re
 import signal
 import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
-import numba
-import numpy as np
 import pytest
 import torch
 from reference import Reference
@@ -20,10 +17,9 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from stochapprox import _modes
 from stochapprox.optim import BCOS, _private_apis
-from stochapprox.optim._kernels import cpu_loops, portable, threads
+from stochapprox.optim._kernels import portable, threads
 from stochapprox.optim._kernels.batch import Batch
-from stochapprox.optim._kernels.cpu_arithmetic import Coefficients
-from stochapprox.optim._kernels.spec import StepSpec
+from stochapprox.optim._rules.rule import Numbers, coefficients_in
 
 
 @pytest.mark.slow
@@ -70,14 +66,15 @@ def test_portable_kernel_takes_the_rate_as_a_tensor(mode, lr):
     """As it does on an accelerator."""
     x, g, m, v = noise((4, 9), 0)
     v = v.square()
-    reference = Reference(x, lr=lr, beta2=0.9, mode=mode)
+    reference = Reference(x, lr=lr, mode=mode)
+    reference.t = 1
     reference.m, reference.v = m.clone().numpy(), v.clone().numpy()
     rate = torch.tensor(lr, dtype=torch.float64)
-    spec = StepSpec(
-        mode=_modes.MODES[mode], lr=rate, beta=0.9, beta2=0.9, eps=1e-6, decoupled_decay=0.1
-    )
+    mode = _modes.MODES[mode]
     state = {"momentum": [m], "second_moment": [v]}
-    portable.step(Batch([x], [g], {name: state[name] for name in spec.state_names}, [0]), spec)
+    batch = Batch([x], [g], {name: state[name] for name in mode.state}, [1], [x])
+    k = coefficients_in(mode, Numbers(rate, 0.9, None, 1e-6, 0.1, 0.0, False))
+    portable.plan_coordinates(batch, mode, [], [0])(batch, k)
     reference.step(g)
     assert_follows(x, reference)
 
@@ -112,7 +109,7 @@ def test_result_does_not_depend_on_the_threads(openmp, settings, set_threads, mo
     for count in (2, 5):
         set_threads(count)
         assert_identical(large_run(**settings), expected)
-        assert asked[-1] == torch.get_num_threads() == count
+        assert max(asked) == torch.get_num_threads() == count
 
 
 def test_optimizers_in_several_threads():
@@ -142,37 +139,14 @@ def test_cpu_step_makes_no_temporaries(mode, block):
     assert python_peak < param.nbytes / 50
 
 
-@pytest.mark.slow
-@each_mode
-def test_the_cpu_loops_are_vectorised(mode):
-    """A stray call or reference count in a loop leaves it right, and ten times slower."""
-    code, arrays = int(_modes.MODES[mode].code), np.ones((4, 8), np.uint16)  # bfloat16
-    numbers = Coefficients(*np.ones(len(Coefficients._fields), np.float32))
-
-    @numba.njit
-    def step(x, g, m, v, k):
-        cpu_loops.step_coordinates(code, x, g, m, v, 0, k, None, None)
-        cpu_loops.step_blocks(code, x, g, m, v, 4, 0, k)
-
-    step(*arrays, numbers)
-    for loop in (cpu_loops.step_coordinates, cpu_loops._sums, cpu_loops._move_block):
-        own = [each for each in loop.signatures if each[0] == numba.types.literal(code)]
-        assert own
-        for signature in own:
-            assert re.search(r"fmul [a-z ]*<(vscale x )?\d+ x ", loop.inspect_llvm(signature))
-
-
 STEP = """
-import numpy, torch
-from stochapprox._modes import KernelCode
+import torch
 from stochapprox.optim import BCOS
-from stochapprox.optim._kernels import cpu_worker
 torch.set_num_threads(2)
 x = torch.nn.Parameter(torch.zeros(200_000))
 x.grad = torch.ones_like(x)
 optimizer = BCOS([x], lr=0.5, weight_decay=0, eps=0)
 optimizer.step()
-worker = cpu_worker.worker(int(KernelCode.C), *[numpy.float32] * 4, False, False, False)
 """
 
 
@@ -186,69 +160,6 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
-
-
-@pytest.mark.slow
-def test_compiled_code_is_cached(tmp_path):
-    code = STEP + "print(worker.cache_hits, x.max().item())"
-    assert [run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)] == [
-        "0 -0.5",
-        "1 -0.5",
-    ]
-
-
-@pytest.mark.slow
-def test_works_where_no_cache_can_be_written():
-    # Permissions do not stop root, so fail the write with which Numba probes a folder.
-    code = """
-import tempfile
-def refuse(*args, **kwargs): raise OSError(30, "Read-only file system")
-tempfile.TemporaryFile = refuse
-"""
-    report = "print(type(worker._cache).__name__, x.max().item())"
-    assert run_python(code + STEP + report) == "NullCache -0.5"
-
-
-@pytest.mark.slow
-def test_a_damaged_cache_is_replaced_and_a_full_disk_does_without(tmp_path):
-    code = """
-import sys, numpy
-from pathlib import Path
-from numba.core.caching import IndexDataCacheFile
-from stochapprox import _jit
-from stochapprox.optim._kernels.cpu_compile import as_c_function
-
-def add_one(job):
-    job[0] += 1
-
-def double(x):
-    return 2 * x
-
-def hits():
-    _jit._compiled.clear()
-    add_one.__qualname__ = "add_one"
-    job, worker, dispatcher = numpy.zeros(1, "int64"), as_c_function(add_one), _jit.jit(double)
-    worker.ctypes(job.ctypes.data_as(worker.ctypes.argtypes[0]))
-    assert (job[0], dispatcher(4)) == (1, 8)
-    return worker.cache_hits + len(dispatcher.stats.cache_hits)
-
-def refuse(*_):
-    raise OSError(28, "No space left on device")
-
-counts = [hits(), hits()]
-for pattern in ("*.nbc", "*.nbi", "*.nb?"):
-    for file in Path(sys.argv[1]).rglob(pattern):
-        file.write_bytes(file.read_bytes()[:20])
-    if pattern == "*.nb?":
-        IndexDataCacheFile._open_for_write = refuse
-    counts += [hits(), hits()]
-print(counts)
-"""
-    script = tmp_path / "script.py"
-    script.write_text(code)
-    run = f"import runpy, sys; sys.argv[1:] = [{str(tmp_path)!r}]; "
-    run += f"runpy.run_path({str(script)!r}, run_name='__main__')"
-    assert run_python(run, NUMBA_CACHE_DIR=str(tmp_path)) == "[0, 2, 0, 2, 0, 2, 0, 0]"
 
 
 @pytest.mark.slow
@@ -278,14 +189,18 @@ print(*optimizer.backends_used, x.max().item())
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_for_aarch64(tmp_path):
+def test_the_kernels_compile_for_aarch64():
     """Numba compiles only for its host, so LLVM takes its output on to the other processor."""
     code = """
-import re, numpy
+import re, torch
 from llvmlite import binding as llvm
-from stochapprox.optim._kernels import cpu_intrinsics, cpu_matrix_loops, cpu_rank_one, cpu_worker
 from numba.core.codegen import CPUCodeLibrary
-cpu_intrinsics.is_x86 = lambda _: False
+from stochapprox.optim import BCOS
+from stochapprox.optim._kernels import threads
+from stochapprox.optim._kernels.cpu import compiler
+compiler.is_x86 = lambda _: False
+workers = {}
+threads.run = lambda worker, *_: workers.setdefault(worker)
 modules, generate_code = {}, CPUCodeLibrary._finalize_final_module
 
 def keep_portable_copy(library):  # the host's code generator rewrites a module in place
@@ -299,17 +214,22 @@ llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 triple = "aarch64-unknown-linux-gnu"
 machine = llvm.Target.from_triple(triple).create_target_machine()
-for worker in (
-    cpu_worker.worker(2, *[numpy.int16] * 4, True, False, True),
-    cpu_rank_one.worker(numpy.uint16, numpy.uint16, numpy.int8, False),
-    cpu_matrix_loops.worker(*[numpy.float32] * 4),
+for dtype, settings in (
+    (torch.float16, {"signal_fraction": True}),
+    (torch.bfloat16, {"mode": "adam", "state_dtype": "int8"}),
+    (torch.float32, {"direction": "whitened"}),
 ):
+    x = torch.zeros(4, 64, dtype=dtype, requires_grad=True)
+    x.grad = torch.ones_like(x)
+    BCOS([x], **settings).step()
+for worker in workers:
     module = llvm.parse_assembly(modules[worker._library])
     module.triple, module.data_layout = triple, str(machine.target_data)
     assembly = machine.emit_assembly(module)
-    print(bool(re.search(r"fmul\\s+v\\d+\\.4s", assembly)), "hfsf2" in assembly)
+    print(bool(re.search(r"f(mul|add)\\s+v\\d+\\.4s", assembly)), "hfsf2" in assembly)
 """
-    assert run_python(code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines() == ["True False"] * 3
+    # All but the one that adds up a tensor's signal are on vectors.
+    assert sorted(run_python(code).splitlines()) == ["False False"] + ["True False"] * 10
 
 
 def test_the_callers_threads_still_have_subnormals():

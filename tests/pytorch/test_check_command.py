@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import warnings
-from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +10,8 @@ import torch
 from stochapprox import _cli
 from stochapprox.optim import _installation_check
 from stochapprox.optim._kernels import backends
-from stochapprox.optim._verification import UnverifiedKernelWarning
+from stochapprox.optim._kernels.cpu.jobs import Inputs
+from stochapprox.optim._plan.trial import UnverifiedKernelWarning
 
 pytestmark = pytest.mark.slow
 
@@ -34,9 +34,11 @@ def test_reports_versions_back_ends_agreement_and_time(dtype, capsys):
 
 @pytest.mark.parametrize("fault", [{"lr": 0.1001}, {"eps": float("nan")}], ids=str)
 def test_fails_on_a_disagreement(fault, capsys, monkeypatch):
-    kernel = backends.load("cpu")
+    give = Inputs.set
     monkeypatch.setattr(
-        backends, "load", lambda _: lambda batch, spec: kernel(batch, replace(spec, **fault))
+        Inputs,
+        "set",
+        lambda self, batch, k, buffers: give(self, batch, k._replace(**fault), buffers),
     )
     assert _cli.main(["check"]) == 1
     assert capsys.readouterr().out.count("DISAGREES") >= 2

@@ -68,7 +68,7 @@ def test_settings_come_from_the_checkpoint_but_the_backend_does_not():
     assert loaded.state_dict()["param_groups"] == [
         {
             "params": [0],
-            "format_version": 1,
+            "format_version": 3,
             "state_dtype": None,
             "lr": 0.5,
             "beta": 0.9,
@@ -139,7 +139,7 @@ def adamw_checkpoint(checkpoint):
         (lambda c: c["param_groups"].pop(), "has 1 parameter groups and the optimizer 2"),
         (lambda c: c["param_groups"][1]["params"].pop(), "group 1 has 4 parameters"),
         (lambda c: c["param_groups"][1]["param_names"].reverse(), "'0.bias' has another position"),
-        (lambda c: c["param_groups"][1].update(format_version=3), "version 3.*upgrade"),
+        (lambda c: c["param_groups"][1].update(format_version=4), "version 4.*upgrade"),
         (lambda c: c["param_groups"][1].update(beta=2.0), "beta must be.*group 1"),
         (lambda c: c["param_groups"][1].pop("eps"), "group 1 lacks the setting 'eps'"),
         (lambda c: c["param_groups"][1].update(mode="m"), "'0.bias'.*mode 'm', keep"),

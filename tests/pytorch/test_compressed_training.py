@@ -14,12 +14,12 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import in_processes
+from stochapprox.optim._codecs import SignCodec, TopKCodec, UniformCodec, hadamard
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from stochapprox.optim import BCOS, compress_gradients, param_groups, quantize_weights
-from stochapprox.optim._codecs import SignCodec, TopKCodec, UniformCodec, hadamard
 
 METHODS = [
     {},

@@ -17,7 +17,8 @@ from support import (
     through_disk,
 )
 
-from stochapprox.optim import BCOS, _orthogonalise
+from stochapprox.optim import BCOS
+from stochapprox.optim._rules import orthogonalise
 
 SPECTRAL = {"mode": "m", "block": "row", "direction": "spectral"}
 MATRICES = [(6, 6), (4, 9), (6, 6), (20, 5), (4, 9), (5, 3, 2, 2), (1, 4), (7, 5)]
@@ -44,11 +45,11 @@ def test_matches_the_formulas(backend, mode, block, direction, extra):
 
 @pytest.mark.parametrize("shape", [(32, 32), (32, 128), (128, 32)])
 @pytest.mark.parametrize("bfloat16", [False, True])
-def test_orthogonalisation_is_near_the_polar_factor(shape, bfloat16, monkeypatch):
-    monkeypatch.setattr(_orthogonalise, "multiplies_bfloat16", lambda device: bfloat16)
+def test_orthogonalisation_is_near_the_polar_factor(shape, bfloat16):
     u, _, vh = torch.linalg.svd(noise(shape, 0), full_matrices=False)
     matrix = u * torch.logspace(0, -1.5, 32, dtype=torch.float64) @ vh
-    result = _orthogonalise.orthogonalise(matrix.float()[None])[0].double()
+    stack = matrix.to(torch.bfloat16 if bfloat16 else torch.float32)[None]
+    result = orthogonalise.orthogonalised(stack, orthogonalise.MUON)[0].double()
     # Five steps leave the singular values in a band around one, and the vectors as they were.
     assert torch.linalg.matrix_norm(result - u @ vh, 2) < 0.35
     exact = torch.from_numpy(newton_schulz(matrix.numpy()))
@@ -88,7 +89,7 @@ def test_zero_and_empty_matrices_stay_put():
 
 
 def test_autocast_does_not_reach_the_step(monkeypatch):
-    monkeypatch.setattr(_orthogonalise, "multiplies_bfloat16", lambda device: False)
+    monkeypatch.setattr(orthogonalise, "multiplies_bfloat16", lambda device: False)
     plain, inside = (parameter((6, 8), dtype=torch.float32) for _ in range(2))
     feed(BCOS([plain], **SPECTRAL), range(2))
     with torch.autocast("cpu"):

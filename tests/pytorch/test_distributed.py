@@ -18,7 +18,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from stochapprox.optim import BCOS, DropInBCOS, Monitor, _private_apis, _shards, param_groups
+from stochapprox.optim import BCOS, DropInBCOS, Monitor, _private_apis, param_groups
+from stochapprox.optim._distributed.shards import add_up
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
@@ -281,13 +282,16 @@ def test_offloaded_shards_meet_on_the_device_of_their_mesh(monkeypatch):
     class Offloaded(torch.Tensor):
         def to(self, device):
             moves.append(str(device))
-            return self
+            return self.clone()
+
+        def copy_(self, source):
+            moves.append("back")
 
     mesh = SimpleNamespace(device_type="cuda", get_group=lambda _: None)
     param = SimpleNamespace(device_mesh=mesh, placements=[Shard(0)])
     monkeypatch.setattr(dist, "all_reduce", lambda *_, **__: moves.append("all_reduce"))
-    _shards.sum_over_shards(torch.ones(3).as_subclass(Offloaded), param)
-    assert moves == ["cuda", "all_reduce", "cpu"]
+    add_up(torch.ones(3).as_subclass(Offloaded), param)
+    assert moves == ["cuda", "all_reduce", "back"]
 
 
 def test_state_is_sharded_down_to_nothing(shards):

@@ -57,7 +57,7 @@ def encoded(values, backend, step=0):
     values = values.to(device_for(backend))
     codes = torch.empty_like(values, dtype=torch.int8)
     scales = values.new_empty((len(values), -(-values.shape[1] // 64)), dtype=torch.bfloat16)
-    backends.load_codec(backend).encode(values, codes, scales, step, 0)
+    backends.load(backend).encode(values, codes, scales, step, 0)
     return codes, scales
 
 
@@ -68,7 +68,7 @@ def test_codes_bracket_values_of_any_size(backend, length, exponent, seed):
     codes, scales = encoded(values, backend, step=seed)
     assert_brackets(codes, scales, values)
     assert (codes.abs().amax(dim=1) >= 126).all()  # the scale is no larger than it must be
-    decoded = backends.load_codec(backend).decode(codes, scales)
+    decoded = backends.load(backend).decode(codes, scales)
     np.testing.assert_allclose(decoded, values_of(codes, scales), rtol=1e-5)
 
 
@@ -79,7 +79,7 @@ def test_back_ends_draw_the_same_noise(backend):
     values[:, ::64] = 247
     codes, scales = encoded(values, backend, step=7)
     assert_identical((codes.cpu(), scales.cpu()), encoded(values, "portable", step=7))
-    decoded = backends.load_codec(backend).decode(codes, scales)
+    decoded = backends.load(backend).decode(codes, scales)
     np.testing.assert_allclose(decoded.cpu(), values_of(codes, scales), rtol=1e-5)
 
 
@@ -123,7 +123,9 @@ def test_a_step_is_exact_but_for_its_rounding(backend, dtype, settings):
 
 
 def test_the_spectral_step_is_too(monkeypatch):
-    monkeypatch.setattr("stochapprox.optim._orthogonalise.multiplies_bfloat16", lambda _: False)
+    monkeypatch.setattr(
+        "stochapprox.optim._rules.orthogonalise.multiplies_bfloat16", lambda _: False
+    )
     settings = {"lr": 0.05, "mode": "m", "block": "row", "direction": "spectral"}
     param = parameter((24, 70), 0, torch.float32)
     optimizer = BCOS([param], state_dtype="int8", **settings)
@@ -138,7 +140,9 @@ def test_the_spectral_step_is_too(monkeypatch):
 
 @all_three_backends
 def test_the_whitened_step_is_too(backend, monkeypatch):
-    monkeypatch.setattr("stochapprox.optim._orthogonalise.multiplies_bfloat16", lambda _: False)
+    monkeypatch.setattr(
+        "stochapprox.optim._rules.orthogonalise.multiplies_bfloat16", lambda _: False
+    )
     param = parameter((24, 70), 0, torch.float32, device_for(backend))
     optimizer = BCOS([param], lr=0.05, direction="whitened", backend=backend, state_dtype="int8")
     reference = MatrixReference(param.detach().cpu(), lr=0.05)

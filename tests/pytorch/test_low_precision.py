@@ -23,7 +23,7 @@ from support import (
 from torch import nn
 
 from stochapprox.optim import BCOS
-from stochapprox.optim._kernels import rounding
+from stochapprox.optim._kernels.portable import rounding
 
 pytestmark = pytest.mark.slow
 

@@ -6,16 +6,16 @@ import pytest
 from support import assert_identical, feed, parameter, params_of, small_model, through_disk
 from torch.distributed.checkpoint import state_dict as distributed
 
-from stochapprox.optim import BCOS, _momentum_key
+from stochapprox.optim import BCOS, _momentum_setting
 
 
 @pytest.fixture(autouse=True)
 def as_under_lightning(monkeypatch):
-    monkeypatch.setattr(_momentum_key, "_READERS", ["pytest"])
+    monkeypatch.setattr(_momentum_setting, "_READERS", ["pytest"])
 
 
 def test_other_programs_see_no_such_key(monkeypatch):
-    monkeypatch.setattr(_momentum_key, "_READERS", [])
+    monkeypatch.setattr(_momentum_setting, "_READERS", [])
     assert "momentum" not in after_edit().param_groups[0]
 
 
@@ -45,9 +45,19 @@ def test_either_key_sets_beta_and_momentum_shows_it(copier):
     assert by_beta.param_groups[0]["momentum"] == 0.2
 
 
-def test_only_a_momentum_that_was_written_is_stored():
-    assert "momentum" not in after_edit().state_dict()["param_groups"][0]
-    assert through_disk(after_edit(momentum=0.2).state_dict())["param_groups"][0]["momentum"] == 0.2
+def test_a_momentum_that_was_written_stays_when_beta_changes():
+    optimizer = reloaded(after_edit(momentum=0.2))
+    optimizer.param_groups[0]["beta"] = 0.5
+    feed(optimizer, [3])
+    expected = after_edit(beta=0.2)
+    feed(expected, [3])
+    assert_identical(params_of(optimizer), params_of(expected))
+
+
+def test_keys_and_values_are_plain():
+    (group,) = after_edit().param_groups
+    assert {type(key) for key in group} == {str}
+    assert type(group["momentum"]) is float
 
 
 @pytest.mark.slow

@@ -1,11 +1,8 @@
-"""Without PyTorch's and llvmlite's private interfaces, steps are slower and no different.
+"""Without PyTorch's private interfaces, steps are slower and no different.
 
 The fallback for a shard's offset needs several processes, and is forced in test_distributed.py.
 """
 
-import ctypes
-
-import numba
 import numpy as np
 import pytest
 import torch
@@ -25,7 +22,6 @@ from support import (
 )
 
 from stochapprox.optim import BCOS, _private_apis
-from stochapprox.optim._kernels.cpu_intrinsics import use_widest_vectors
 
 
 @pytest.fixture
@@ -39,7 +35,6 @@ def public_only(monkeypatch):
         ("torch", "_foreach_lerp_"),
         ("torch._C._dynamo.guards", "TensorGuards"),
         ("torch.distributed.tensor._utils", "compute_local_shape_and_global_offset"),
-        ("llvmlite.ir.values", "FunctionAttributes"),
     ],
 )
 def test_the_pinned_versions_have_the_fast_forms(module, name):
@@ -99,20 +94,6 @@ def test_a_gradient_that_turns_sparse_is_refused(public_only):
     param.grad = param.grad.to_sparse()
     with pytest.raises(RuntimeError, match="sparse gradient"):
         optimizer.step()
-
-
-@pytest.mark.parametrize("private", [True, False])
-def test_code_compiles_with_and_without_the_vector_width(private, request):
-    if not private:
-        request.getfixturevalue("public_only")
-
-    @numba.cfunc("float64(float64)")
-    def doubled(x):
-        use_widest_vectors()
-        return 2 * x
-
-    assert ("prefer-vector-width" in doubled.inspect_llvm()) == private
-    assert doubled.ctypes(ctypes.c_double(2)) == 4
 
 
 @needs_triton

@@ -54,7 +54,10 @@ def test_optimizer_checkpoints_continue_as_they_did(name, monkeypatch):
     """Each was saved after `feed` gave it steps 0 to 2, with the weights after steps 3 and 4."""
     stored = OPTIMIZERS[name]
     # The stored spectral run multiplied in bfloat16, which only some processors do by default.
-    monkeypatch.setattr("stochapprox.optim._orthogonalise.multiplies_bfloat16", lambda device: True)
+    monkeypatch.setattr(
+        "stochapprox.optim._rules.orthogonalise.multiplies_bfloat16", lambda device: True
+    )
+    monkeypatch.setattr("stochapprox.optim._rules.orthogonalise._LEAST_BFLOAT16_PRODUCT", 0)
     model = small_model(stored["model"]["0.weight"].dtype)
     model.load_state_dict(stored["model"])
     optimizer = BCOS(param_groups(model, spectral=name == "spectral"))
@@ -73,7 +76,7 @@ def test_optimizer_checkpoints_continue_as_they_did(name, monkeypatch):
 def test_a_checkpoint_of_every_setting_continues_as_it_did(dtype, monkeypatch):
     # They were written on a processor that has no bfloat16 products.
     monkeypatch.setattr(
-        "stochapprox.optim._orthogonalise.multiplies_bfloat16", lambda device: False
+        "stochapprox.optim._rules.orthogonalise.multiplies_bfloat16", lambda device: False
     )
     checkpoints, cases = _checkpoints_of_every_setting(), stored_optimizers.settings()
     assert checkpoints.keys() == cases.keys()
@@ -92,7 +95,9 @@ def test_a_checkpoint_of_every_setting_continues_as_it_did(dtype, monkeypatch):
 @pytest.mark.parametrize("name", ["groups", "names", "stack in bfloat16"])
 def test_whitened_checkpoints_continue_as_they_did(name, monkeypatch):
     """Saved as those of format 1 were, but with float32 products."""
-    monkeypatch.setattr("stochapprox.optim._orthogonalise.multiplies_bfloat16", lambda _: False)
+    monkeypatch.setattr(
+        "stochapprox.optim._rules.orthogonalise.multiplies_bfloat16", lambda _: False
+    )
     stored = torch.load(STORED / "bcos-2.pt", weights_only=True)[name]
     optimizer = BCOS([{"params": list(map(torch.nn.Parameter, g))} for g in stored["weights"]])
     optimizer.load_state_dict(stored["optimizer"])
@@ -110,7 +115,9 @@ def test_drop_in_checkpoints_continue_as_they_did(file, name):
     state_dtype = "int8" if name == "int8" else None
     optimizer = DropInBCOS(map(torch.nn.Parameter, stored["weights"]), state_dtype=state_dtype)
     optimizer.load_state_dict(stored["optimizer"])
-    assert_identical(optimizer.state_dict(), stored["optimizer"])
+    (group,) = stored["optimizer"]["param_groups"]
+    migrated = group | {"format_version": 3, "state_dtype": state_dtype}
+    assert_identical(optimizer.state_dict(), stored["optimizer"] | {"param_groups": [migrated]})
     feed(optimizer, [3] if state_dtype else [3, 4])  # in 8 bits, before new rounding has a say
     torch.testing.assert_close(params_of(optimizer), stored["later"])
 

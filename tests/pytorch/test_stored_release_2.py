@@ -223,11 +223,8 @@ def folders(tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 @pytest.mark.parametrize("case", FOLDERS)
-def test_a_distributed_checkpoint_loads_into_a_new_optimizer(case, folders, request):
+def test_a_distributed_checkpoint_loads_into_a_new_optimizer(case, folders):
     """That loader asks the folder for each key of the new optimizer, so none may be added."""
-    if case == "BCOS, clipped, flat":
-        reason = "PyTorch unflattens only the keys of the live state, which lacks usual_norm"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     model, optimizer, rules, changed = fresh(case)
     options = StateDictOptions(flatten_optimizer_state_dict=case.endswith("flat"))
     weights, state = get_state_dict(model, optimizer, options=options)

@@ -368,10 +368,12 @@ def test_checkpoint_is_never_unpickled(capsys):
 @pytest.mark.slow
 def test_torchrun_gives_one_process_s_curve(monkeypatch):
     # Products in bfloat16 would magnify the order in which the gradients are added up.
-    monkeypatch.setattr("stochapprox.optim._orthogonalise.multiplies_bfloat16", lambda _: False)
+    monkeypatch.setattr(
+        "stochapprox.optim._rules.orthogonalise.multiplies_bfloat16", lambda _: False
+    )
     Path("in_float32.py").write_text(
-        "from stochapprox.optim import _orthogonalise\n"
-        "_orthogonalise.multiplies_bfloat16 = lambda _: False\n"
+        "from stochapprox.optim._rules import orthogonalise\n"
+        "orthogonalise.multiplies_bfloat16 = lambda _: False\n"
         "import runpy; runpy.run_module('stochapprox', run_name='__main__')\n"
     )
     arguments = ["book.txt", "--steps", "4", "--model", "rotary-0.13M"]

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,8 +29,9 @@ from support import (
 )
 from torch import nn
 
-from stochapprox.optim import BCOS, DropInBCOS, _verification
+from stochapprox.optim import BCOS, DropInBCOS
 from stochapprox.optim._kernels import backends
+from stochapprox.optim._plan import trial
 
 pytestmark = needs_triton
 SHAPES = [(3, 4), (), (0, 3), (4096,), (91, 100), (1,)]  # whole tiles, short ones and none
@@ -110,30 +110,20 @@ def test_parameters_are_seeded_by_their_own_first_gradients():
         assert_follows(*pair)
 
 
-def test_a_group_takes_two_launches_however_many_tensors(monkeypatch):
-    from stochapprox.optim._kernels import triton_programs
+@pytest.mark.parametrize(
+    ("settings", "count"), [({}, 2), ({"mode": "adam"}, 5), ({"direction": "whitened"}, 8)], ids=str
+)
+def test_a_group_takes_a_few_launches_however_many_tensors(settings, count, monkeypatch):
+    from stochapprox.optim._kernels.triton import coordinate_programs
 
-    optimizer = on_triton([(3,)] * 30)
-    launches, kind = [], type(triton_programs.step_tiles)
+    optimizer = on_triton([(8, 6), (3, 5)] * 3, **settings)
+    launches, kind = [], type(coordinate_programs.step_tiles)
     launch = kind.__getitem__
     monkeypatch.setattr(
         kind, "__getitem__", lambda f, grid: launches.append(grid) or launch(f, grid)
     )
     feed(optimizer, [0])
-    assert launches == [(30,), (30,)]
-
-
-def test_whitened_matrices_of_one_shape_share_their_launches(monkeypatch):
-    from stochapprox.optim._kernels import triton_matrices
-
-    optimizer = on_triton([(8, 6)] * 5, direction="whitened")
-    launches, kind = [], type(triton_matrices.pass_over_tiles)
-    launch = kind.__getitem__
-    monkeypatch.setattr(
-        kind, "__getitem__", lambda f, grid: launches.append(grid) or launch(f, grid)
-    )
-    feed(optimizer, [0])
-    assert launches == [(5,)] * 4
+    assert launches == [(6,)] * count
 
 
 def test_checkpoint_moves_between_back_ends():
@@ -152,7 +142,7 @@ def test_checkpoint_moves_between_back_ends():
 
 @pytest.mark.parametrize("settings", [{"block": "row"}, {"mode": "m", "direction": "spectral"}])
 def test_what_the_kernel_lacks_is_refused_by_name(settings):
-    with pytest.raises(ValueError, match="no blocks or directions: use backend='auto'"):
+    with pytest.raises(ValueError, match=r"no (blocks|transformed directions): use backend='auto'"):
         on_triton([(3, 4)], **settings)
 
 
@@ -199,27 +189,27 @@ def never_compiles(*_):
     raise RuntimeError("ptxas is missing")
 
 
-def overshoots(batch, spec, right):
-    right(batch, replace(spec, lr=1.01 * spec.lr))
+def overshoots(batch, k, right):
+    right(batch, k._replace(lr=1.01 * k.lr))
 
 
-def writes_nan(batch, spec, right):
-    right(batch, spec)
+def writes_nan(batch, k, right):
+    right(batch, k)
     batch.params[-1].view(-1)[-1] = torch.nan
 
 
 @pytest.fixture
 def break_kernel(monkeypatch):
     """Makes "auto" try Triton first on any device, and puts a fault in its kernel."""
-    monkeypatch.setattr(_verification, "_failures", {})
-    monkeypatch.setattr(_verification, "_warned", set())
+    monkeypatch.setattr(trial, "_failures", {})
+    monkeypatch.setattr(trial, "_warned", set())
     monkeypatch.setattr(backends, "fused_backend", lambda _: "triton")
-    load = backends.load
+    kernel = backends.load("triton").plan_coordinates
+    right = kernel.__call__
 
     def install(fault):
-        broken = lambda batch, spec: fault(batch, spec, load("triton"))  # noqa: E731
         monkeypatch.setattr(
-            backends, "load", lambda name: broken if name == "triton" else load(name)
+            kernel, "__call__", lambda self, batch, k: fault(batch, k, partial(right, self))
         )
 
     return install
@@ -232,9 +222,9 @@ def break_kernel(monkeypatch):
 def test_a_faulty_kernel_warns_once_and_never_touches_the_weights(break_kernel, fault, reason):
     break_kernel(fault)
     with pytest.warns(RuntimeWarning, match=f"portable back end.*{reason}") as caught:
-        optimizers = [on_triton(backend="auto", mode=mode) for mode in ("adam", "c")]
+        optimizers = [on_triton(backend="auto", mode=mode) for mode in ("m", "c")]
     assert len(caught) == 1
-    portable = on_triton(backend="portable", mode="adam")
+    portable = on_triton(backend="portable", mode="m")
     for optimizer in (portable, *optimizers):
         feed(optimizer, range(2))
         assert optimizer.backends_used == ("portable",)
@@ -245,13 +235,13 @@ def test_a_faulty_kernel_warns_once_and_never_touches_the_weights(break_kernel, 
 
 def test_a_sound_kernel_is_verified_once_and_draws_no_global_random_number(break_kernel):
     calls = []
-    break_kernel(lambda batch, spec, right: calls.append(right(batch, spec)))
+    break_kernel(lambda batch, k, right: calls.append(right(batch, k)))
     before = torch.get_rng_state()
     for _ in range(2):
         optimizer = on_triton([(3,)], backend="auto")
         feed(optimizer, [0])
     assert optimizer.backends_used == ("triton",)
-    assert len(calls) == 2 + 2  # the trial's steps, and the user's
+    assert len(calls) == 4 + 2  # the trial's steps, and the user's
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -281,8 +271,8 @@ def test_compiles_for_a_gpu_with_wide_loads(capability, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     programs = json.loads(done.stdout)
-    steps = {"step_tiles", "step_matrix_tiles", "pass_over_tiles"}
-    others = {"finish_tensors", "mean_columns", "advance_moments", "pass_over_groups"}
+    steps = {"step_tiles", "pass_over_tiles"}
+    others = {"finish_tensors", "mean_columns", "add_tiles", "advance", "pass_over_groups"}
     assert {program["name"] for program in programs} == steps | others
     for program in programs:
         assert program["target"].startswith(f"sm_{capability}")

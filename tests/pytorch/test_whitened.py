@@ -28,7 +28,9 @@ from support import (
 )
 from torch import nn
 
-from stochapprox.optim import BCOS, _orthogonalise, _whitened, param_groups
+from stochapprox.optim import BCOS, param_groups
+from stochapprox.optim._plan import planner
+from stochapprox.optim._rules import orthogonalise
 
 WHITENED = {"direction": "whitened", "layout": "out in"}
 FACTORED = {"factored": True, "gain": 3}
@@ -39,9 +41,12 @@ SHAPES = [(6, 6), (4, 9), (6, 6), (20, 5), (4, 9), (5, 3, 2, 2), (7, 6), (1, 4)]
 @pytest.fixture
 def products(monkeypatch):
     """Choose the dtype of the matrix products, whatever the processor."""
-    return lambda dtype: monkeypatch.setattr(
-        _orthogonalise, "multiplies_bfloat16", lambda device: dtype == torch.bfloat16
-    )
+
+    def choose(dtype):
+        monkeypatch.setattr(orthogonalise, "_LEAST_BFLOAT16_PRODUCT", 0)
+        monkeypatch.setattr(orthogonalise, "multiplies_bfloat16", lambda _: dtype == torch.bfloat16)
+
+    return choose
 
 
 def uneven_noise(shape, seed, dtype):
@@ -109,7 +114,9 @@ def test_three_steps_take_the_stated_range_near_one():
 def test_bfloat16_products_stay_near_the_exact_iteration(shape, decades, size):
     u, _, vh = torch.linalg.svd(noise(shape, 0), full_matrices=False)
     matrix = size * u * torch.logspace(0, -decades, min(shape), dtype=torch.float64) @ vh
-    result = _orthogonalise.orthogonalise_minimax(matrix.bfloat16()[None])[0].double()
+    result = orthogonalise.orthogonalised(matrix.bfloat16()[None], orthogonalise.MINIMAX)[
+        0
+    ].double()
     exact = torch.from_numpy(minimax(matrix.numpy()))
     assert torch.cosine_similarity(result.flatten(), exact.flatten(), 0) > 0.97
     assert torch.linalg.matrix_norm(result, 2) < 2
@@ -167,7 +174,7 @@ def test_vectors_keep_the_optimizers_mode(options):
     bias, matrix = parameter((5,)), parameter((4, 5), 1)
     optimizer = BCOS([bias, matrix], lr=0.05, **options, direction="whitened")
     references = (
-        Reference(bias.detach(), lr=0.05, **options),
+        Reference(bias.detach(), lr=0.05, eps=0, **options),
         MatrixReference(matrix.detach(), 0.05),
     )
     for step in range(3):
@@ -211,10 +218,10 @@ def test_an_expert_that_gets_no_token_only_decays_and_then_carries_on(backend):
 
 
 def test_factored_step_is_bounded_where_a_row_and_a_column_are_both_nearly_idle():
-    x = nn.Parameter(torch.zeros(2, 2, dtype=torch.float64))
-    gradient = torch.tensor([[1, 0], [0, 1e-6]], dtype=torch.float64)
+    x = nn.Parameter(torch.zeros(3, 3, dtype=torch.float64))
+    gradient = torch.tensor([1, 1, 1e-6], dtype=torch.float64).diag()
     stepped([{"params": [x], "factored": True, "gain": 1}], [[gradient]], eps=0)
-    assert x[1, 1].item() == pytest.approx(-0.05 * (2 / 0.01) ** 0.5)
+    assert x[2, 2].item() == pytest.approx(-0.05 * (3 / 0.01) ** 0.5)
 
 
 @each_backend
@@ -257,7 +264,7 @@ def test_threads_and_chunks_do_not_change_the_result(set_threads, monkeypatch):
 
     expected = run()
     set_threads(2)
-    monkeypatch.setattr(_whitened, "_CPU_CHUNK", 1)
+    monkeypatch.setattr(planner, "_CPU_CHUNK", 1)
     torch.testing.assert_close(run(), expected, rtol=0, atol=1e-12)
 
 
@@ -343,11 +350,6 @@ def test_a_checkpoint_does_not_say_whether_there_are_replicas(saved, live):
     )
     second.load_state_dict(first.state_dict())
     assert second.param_groups[0].get("replicated", False) == live
-
-
-def test_only_groups_with_a_matrix_rule_need_the_new_format():
-    groups = recipe(small_model()).state_dict()["param_groups"]
-    assert [group["format_version"] for group in groups] == [2, 2, 1]
 
 
 def test_autocast_around_the_step_changes_nothing(products):

@@ -17,7 +17,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from stochapprox.optim import BCOS, _owners, param_groups
+from stochapprox.optim import BCOS, param_groups
+from stochapprox.optim._rules import orthogonalise
 
 pytestmark = pytest.mark.slow
 
@@ -63,8 +64,8 @@ def groups_of(model):
 def train(model, optimizer, steps=range(STEPS)):
     """The weights, and how many matrices this process orthogonalised."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    counter = mock.Mock(wraps=_owners.orthogonalise_minimax)
-    with mock.patch.object(_owners, "orthogonalise_minimax", counter):
+    counter = mock.Mock(wraps=orthogonalise.orthogonalised)
+    with mock.patch.object(orthogonalise, "orthogonalised", counter):
         for step in steps:
             optimizer.zero_grad()
             tokens = ((torch.arange(12) + step) ** 2 // 3 % 7)[rank::size]

@@ -13,8 +13,11 @@ from numpy.typing import ArrayLike
 from stochapprox._arguments import Array, function, number
 from stochapprox._blocks import Block, Blocks
 from stochapprox._modes import (
+    MAX_FACTORED_MOMENTUM,
     MAX_FACTORED_STEP,
     MODES,
+    SPIKE_ENTRIES,
+    SPIKE_TOTALS,
     KernelCode,
     lists_modes,
     mode_named,
@@ -131,13 +134,17 @@ class BCOSRule(Rule):
         steps = state.steps + 1
         zeros = np.zeros_like(value)
         momentum = moving_average(state.momentum if state.steps else zeros, value, self.beta)
-        moment = moving_average(state.second_moment if state.steps else zeros, value**2, beta2)
+        previous = zeros if state.second_moment is None else state.second_moment
+        moment = moving_average(previous, value**2, beta2)
         direction = momentum / (1 - self.beta**steps)
         divisor = np.sqrt(moment / (1 - beta2**steps)) + self.eps
         if state.rows > 1:
-            direction = moving_average(momentum, value, self.beta) / (1 - self.beta ** (steps + 1))
+            weight = 1 - self.beta ** (steps + 1)
+            direction = moving_average(momentum, value, self.beta) / weight
+            longest = MAX_FACTORED_MOMENTUM * weight * divisor
+            momentum = np.clip(momentum, -longest, longest)
             divisor = np.maximum(divisor, np.abs(direction) / MAX_FACTORED_STEP)
-            moment = _factored(moment, state.rows)
+            moment = _next_factored(previous, value**2, state, beta2)
         scale = quotient(1.0, divisor)
         new = replace(state, momentum=momentum, second_moment=moment, scale=scale, steps=steps)
         return scale * direction - self.weight_decay * x, new
@@ -155,12 +162,32 @@ class BCOSRule(Rule):
         return state.scale * value - self.weight_decay * x
 
 
-def _factored(moment: Array, rows: int) -> Array:
-    """rᵢ·cⱼ / mean(c), which has the same row and column means as the flattened matrix."""
-    matrix = moment.reshape(*moment.shape[:-1], rows, -1)
-    r = matrix.mean(axis=-1, keepdims=True)
-    c = matrix.mean(axis=-2, keepdims=True)
+def _next_factored(moment: Array, squares: Array, state: BCOSState, beta2: float) -> Array:
+    """rᵢ·cⱼ / mean(c), flattened, after these squares. r and c are its row and column means."""
+    old, new = (each.reshape(*each.shape[:-1], state.rows, -1) for each in (moment, squares))
+    limit = _spike_limit(old / (1 - beta2 ** max(state.steps, 1)), new)
+    r, c = (
+        moving_average(
+            old.mean(axis, keepdims=True),
+            np.minimum(new.sum(axis, keepdims=True), limit) / new.shape[axis],
+            beta2,
+        )
+        for axis in (-1, -2)
+    )
     return (r * c * quotient(1.0, c.mean(axis=-1, keepdims=True))).reshape(moment.shape)
+
+
+def _spike_limit(usual: Array, squares: Array) -> Array:
+    """What a row's or a column's sum counts as, at most, if both a row and a column exceed it."""
+    typical, peak = usual.mean(axis=(-2, -1)), np.inf
+    for axis in (-1, -2):
+        descending = np.sort(squares.mean(axis))[..., ::-1]
+        middle = np.count_nonzero(descending, axis=-1, keepdims=True) // 2
+        typical = np.maximum(typical, np.take_along_axis(descending, middle, -1)[..., 0])
+        peak = np.minimum(peak, descending[..., 0] * squares.shape[axis])
+    size = math.prod(squares.shape[-2:])
+    limit = SPIKE_TOTALS * size * typical + SPIKE_ENTRIES * usual.max(axis=(-2, -1))
+    return np.where(peak > limit, limit, np.inf)[..., None, None]
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from stochapprox._extras import require_extra as _require_extra
 _require_extra("torch")
 
 from stochapprox.optim._bcos import BCOS, release_gradients  # noqa: E402
-from stochapprox.optim._communication import GradientCompression, compress_gradients  # noqa: E402
+from stochapprox.optim._distributed.compression import GradientCompression, compress_gradients  # noqa: E402
 from stochapprox.optim._drop_in import DropInBCOS  # noqa: E402
 from stochapprox.optim._groups import param_groups  # noqa: E402
 from stochapprox.optim._monitor import Monitor  # noqa: E402

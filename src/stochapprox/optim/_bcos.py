@@ -1,7 +1,6 @@
 """The BCOS optimizer."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, Literal, Never, TypeVar, overload
 
 import torch
@@ -9,30 +8,33 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from stochapprox._modes import lists_modes
-from stochapprox.optim import _checkpoint, _interrupts, _momentum_key, _release, _shards, _summary
-from stochapprox.optim._checks import (
-    GroupChecker,
-    all_checkers,
-    check_shapes_are_visible,
-    checker_of,
-    checkers,
-)
-from stochapprox.optim._plan import PlannedStep, Planner
+from stochapprox.optim import _interrupts, _summary
+from stochapprox.optim._distributed import shards
+from stochapprox.optim._kernels import backends
+from stochapprox.optim._momentum_setting import MomentumSetting
+from stochapprox.optim._plan.checks import GroupChecker, check_shapes_are_visible
+from stochapprox.optim._plan.planner import Planner, ReadyStep
 from stochapprox.optim._private_apis import FusedUnscaling, flattened_by_fsdp
-from stochapprox.optim._release import GradientRelease, active_release
+from stochapprox.optim._release import release as releasing
+from stochapprox.optim._release.release import GradientRelease, active_release
 from stochapprox.optim._settings import (
     USE_DROP_IN,
     Group,
     check_initial_rate,
     describe_param,
-    read_spec,
+    has_hidden_rule,
+    read_numbers,
+    read_structure,
 )
-from stochapprox.optim._state import State
+from stochapprox.optim._state import checkpoint as checkpoints
+from stochapprox.optim._state.tensors import State, unseeded
 from stochapprox.optim._wrappers import unwrapped
 
 Loss = TypeVar("Loss")
 
 _ADAMW_KEYWORDS = ("betas", "amsgrad", "foreach", "capturable", "differentiable", "fused")
+_PUBLISHED_EPS = 1e-6
+_CUDA = torch.device("cuda")
 
 
 @lists_modes
@@ -59,8 +61,9 @@ class BCOS(FusedUnscaling, Optimizer):
         takes its place.
     beta2 : float, optional
         β₂, in [0, 1). Each mode has its own default: that of "c" is β·(2 − β).
-    eps : float
-        ε, in the gradient's units. It may be 0.
+    eps : float, optional
+        ε, in the gradient's units. By default 10⁻⁶, as published, but 0 if any group is whitened
+        or factored: the recipe's run then does not depend on the scale of the loss.
     weight_decay : float
         λ.
     decoupled_weight_decay : bool
@@ -132,14 +135,14 @@ class BCOS(FusedUnscaling, Optimizer):
         beta: float = 0.9,
         *,
         beta2: float | None = None,
-        eps: float = 1e-6,
+        eps: float | None = None,
         weight_decay: float = 0.1,
         decoupled_weight_decay: bool = True,
         maximize: bool = False,
         mode: str = "c",
         block: Literal["coordinate", "row", "tensor"] | int = "coordinate",
         signal_fraction: bool = False,
-        direction: Literal["whitened", "spectral"] | Callable[[Tensor], Tensor] | None = None,
+        direction: str | Callable[[Tensor], Tensor] | None = None,
         state_dtype: torch.dtype | str | None = None,
         backend: Literal["auto", "cpu", "triton", "portable"] = "auto",
         replicated: bool = False,
@@ -149,6 +152,12 @@ class BCOS(FusedUnscaling, Optimizer):
             name = next(iter(refused))
             hint = f", which is AdamW's. {USE_DROP_IN}" if name in _ADAMW_KEYWORDS else ""
             raise TypeError(f"BCOS got an unexpected keyword argument {name!r}{hint}")
+        given: Any = params if isinstance(params, Tensor) else list(params)
+        groups = [each for each in given if isinstance(each, dict)]
+        if eps is None:
+            asked = [{"direction": direction}, *groups]
+            is_recipe = any(has_hidden_rule(each) or each.get("factored") for each in asked)
+            eps = 0.0 if is_recipe else _PUBLISHED_EPS
         defaults = {
             "lr": lr,
             "beta": beta,
@@ -165,20 +174,23 @@ class BCOS(FusedUnscaling, Optimizer):
             "backend": backend,
             "momentum": beta,  # schedulers cycle it only if they find it among the defaults
         }
-        if replicated is not False:  # otherwise checkpoints keep the keys of the first release
+        if replicated is not False:  # a distributed load asks old checkpoints for every key
             defaults["replicated"] = replicated
-        self._set_up(params, defaults)
+        self._set_up(given, defaults)
 
     def _set_up(self, params: ParamsT, defaults: Group) -> None:
-        read_spec({name: value for name, value in defaults.items() if name != "momentum"})
+        read_structure(defaults)
+        read_numbers({name: value for name, value in defaults.items() if name != "momentum"})
         check_initial_rate(defaults["lr"])
-        super().__init__(params, defaults | {"format_version": _checkpoint.FORMAT_VERSION})
+        self._start_afresh()
+        super().__init__(params, defaults | {"format_version": checkpoints.FORMAT_VERSION})
         check_shapes_are_visible(self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group of parameters, with settings of its own. A refused group changes nothing."""
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group must be a dict, not {type(param_group).__name__}")
+        self._check_new_group(param_group)
         group = dict(param_group)
         index = len(self.param_groups)
         # PyTorch normalises the group; shown no others, it lets named and unnamed groups mix.
@@ -191,10 +203,7 @@ class BCOS(FusedUnscaling, Optimizer):
         if "momentum" not in param_group:
             group.pop("momentum", None)
         _drop_repeats(group)
-        for checker in checkers(group, index):
-            for param in checker.params:
-                if param.requires_grad:
-                    checker.backend(param)
+        GroupChecker(group, index).rules_and_backends()
         check_initial_rate(group["lr"])
         taken = {param for other in existing for param in other["params"]}
         if repeated := [param for param in group["params"] if param in taken]:
@@ -203,8 +212,17 @@ class BCOS(FusedUnscaling, Optimizer):
                 "group: list it once, even if it is tied"
             )
         param_group.update(group)
-        _momentum_key.refresh(param_group)
         self.param_groups.append(param_group)
+        self._momentum_setting.update(self.param_groups)
+
+    def _check_new_group(self, group: Group) -> None:
+        """As the user gave it, before the defaults fill it in."""
+        if has_hidden_rule(self.defaults) and "param_names" in group and "direction" not in group:
+            direction = self.defaults["direction"]
+            raise ValueError(
+                f"these groups were made without the {direction} direction, and do not say which "
+                f"matrices are hidden: pass direction={direction!r} to param_groups, not to BCOS"
+            )
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -271,13 +289,16 @@ class BCOS(FusedUnscaling, Optimizer):
             return True  # so that step() hears of the scaler, and refuses it
         params = [param for group in self.param_groups for param in group["params"]]
         # Shards share an overflow only if their scaler does the unscaling.
-        sharded = any(_shards.is_sharded(each) or flattened_by_fsdp(each) for each in params)
+        sharded = any(shards.is_sharded(each) or flattened_by_fsdp(each) for each in params)
         sparse = any(each.grad is not None and each.grad.is_sparse for each in params)
         if sharded or sparse or self._may_have_step_hooks():
             return False
-        every = all_checkers(self.param_groups)
-        several_passes = any(each.spec.layout or each.spec.eight_bit for each in every)
-        return not several_passes and set().union(*map(GroupChecker.backends, every)) == {"triton"}
+        checkers = map(GroupChecker, self.param_groups, range(len(self.param_groups)))
+        used = [pair for checker in checkers for pair in checker.rules_and_backends()]
+        return bool(used) and all(
+            backend == "triton" and rule.skips_overflows and not rule.codes
+            for rule, backend in used
+        )
 
     # Under torch.compile the step stays one fused call, which no change of setting recompiles.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -290,47 +311,65 @@ class BCOS(FusedUnscaling, Optimizer):
                 "GradScaler cannot work with release_gradients(): the backward pass has already "
                 "stepped on scaled gradients. Start again in bfloat16, which needs no scaler"
             )
-        plan = self._planner.plan(self.param_groups, self.state)
+        self._momentum_setting.update(self.param_groups)
+        planner = self._planner_for_now()
+        step = planner.prepare(self.param_groups, self.state)
         with _interrupts.deferred():
-            self._run(plan, grad_scale, found_inf)
+            self._run(planner, step, grad_scale, found_inf)
             if release:
                 release._end_step(self)
             self.backends_used = tuple(sorted(self._backends_so_far))
             self._backends_so_far = frozenset()
-        for group in self.param_groups:
-            _momentum_key.refresh(group)
+        if step.new_states and all(map(unseeded, step.new_states.values())):  # a dry run
+            self._momentum_setting.hide(self.param_groups)
 
     @torch.no_grad()
     def _update_one(self, index: int, param: Tensor) -> None:
-        checker = checker_of(param, self.param_groups[index], index)
-        self._run(self._planner.plan_one(checker, param, self.state))
+        self._momentum_setting.update(self.param_groups)
+        planner = self._planner_for_now()
+        self._run(planner, planner.prepare_one(self.param_groups, index, param, self.state))
+
+    def _planner_for_now(self) -> Planner:
+        """A graph's tables are uploaded only when it is replayed, so it has a plan of its own."""
+        return Planner() if backends.capturing(_CUDA) else self._planner
 
     def _run(
-        self, plan: PlannedStep, grad_scale: Tensor | None = None, found_inf: Tensor | None = None
+        self,
+        planner: Planner,
+        step: ReadyStep,
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
     ) -> None:
-        for launch in plan.launches:
-            launch.run(grad_scale, found_inf)
-        self.state.update(plan.new_states)
-        self._backends_so_far |= {launch.backend for launch in plan.launches}
+        with planner.scratch:
+            for ready in step.launches:
+                if grad_scale is not None or found_inf is not None:
+                    k = ready.k._replace(grad_scale=grad_scale, found_inf=found_inf)
+                    ready = ready._replace(k=k)
+                ready.run()
+        self.state.update(step.new_states)
+        self._backends_so_far |= {ready.launch.backend for ready in step.launches}
 
-    @cached_property
-    def _planner(self) -> Planner:
-        """Made on demand, because copies and pickles carry only settings and state."""
-        return Planner()
+    def _start_afresh(self) -> None:
+        """Copies and pickles carry only settings and state."""
+        self._planner = Planner()
+        self._momentum_setting = MomentumSetting()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """PyTorch calls this to load a checkpoint too."""
+        super().__setstate__(state)
+        self._start_afresh()
+        self._momentum_setting.update(self.param_groups)
 
     def state_dict(self) -> StateDict:
         """Return the state and settings, in a form that loads with `weights_only=True`."""
-
-        for group in self.param_groups:
-            _momentum_key.refresh(group)
-
+        self._momentum_setting.update(self.param_groups, may_show=False)
         release = active_release(self)
 
         def make_storable(_: Optimizer, checkpoint: StateDict) -> None:
-            checkpoint["state"] = _checkpoint.stored_states(checkpoint, self.param_groups)
+            checkpoint["state"] = checkpoints.stored_states(checkpoint, self.param_groups)
             if release:
                 release._on_checkpoint(checkpoint, self.param_groups)
-            checkpoint["param_groups"] = list(map(_checkpoint.storable, checkpoint["param_groups"]))
+            checkpoint["param_groups"] = list(map(checkpoints.storable, checkpoint["param_groups"]))
 
         with self.register_state_dict_post_hook(make_storable, prepend=True):
             return super().state_dict()
@@ -350,7 +389,7 @@ class BCOS(FusedUnscaling, Optimizer):
         # PyTorch would cast the state to each parameter's dtype and share the checkpoint's
         # memory, so it is shown the groups alone. Hooks keep ours inside those of the user.
         def read(_: Optimizer, checkpoint: StateDict) -> dict[str, Any]:
-            groups, fitted = _checkpoint.read(checkpoint, live_groups)
+            groups, fitted = checkpoints.read(checkpoint, live_groups)
             states.update(fitted)
             return {"state": {}, "param_groups": groups}
 
@@ -359,8 +398,7 @@ class BCOS(FusedUnscaling, Optimizer):
             if release := active_release(self):
                 release._forget_step()
             for group, live in zip(self.param_groups, live_groups, strict=True):
-                group.update(_checkpoint.own_settings(live))
-                _momentum_key.refresh(group)
+                group.update(checkpoints.own_settings(live))
 
         with (
             self.register_load_state_dict_pre_hook(read),
@@ -376,7 +414,7 @@ def release_gradients(
     inner = unwrapped(optimizer)
     if not isinstance(inner, BCOS):
         raise TypeError(f"only BCOS can release gradients, not {type(inner).__name__}")
-    return _release.start(inner, inner._update_one, accumulate, clip)
+    return releasing.start(inner, inner._update_one, accumulate, clip)
 
 
 def _drop_repeats(group: Group) -> None:

@@ -8,7 +8,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from stochapprox.optim._bcos import BCOS
-from stochapprox.optim._release import active_release
+from stochapprox.optim._release.release import active_release
+from stochapprox.optim._settings import Group
+
+_RULE = {"mode": "adam", "block": "coordinate", "signal_fraction": False, "direction": None}
 
 
 class DropInBCOS(BCOS):
@@ -91,10 +94,17 @@ class DropInBCOS(BCOS):
             "fused": fused,
             "decoupled_weight_decay": True,
         }
-        rule = {"mode": "adam", "block": "coordinate", "signal_fraction": False, "direction": None}
         self._set_up(
-            params, adamw_settings | rule | {"state_dtype": state_dtype, "backend": backend}
+            params, adamw_settings | _RULE | {"state_dtype": state_dtype, "backend": backend}
         )
+
+    def _check_new_group(self, group: Group) -> None:
+        for name, value in (_RULE | {"factored": False}).items():
+            if group.get(name, value) != value:
+                raise ValueError(
+                    f"a group has {name}={group[name]!r}, but DropInBCOS has only AdamW's rule, "
+                    "whose settings would not suit another: give these groups to BCOS"
+                )
 
     def _unscales_in_kernel(self) -> bool:
         # Lightning refuses to clip the gradients of an optimizer that unscales them itself.

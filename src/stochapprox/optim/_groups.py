@@ -2,20 +2,24 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stochapprox._arguments import one_of
-from stochapprox.optim import _anatomy, _roles, _summary
-from stochapprox.optim._checks import USE_FSDP2
+from stochapprox.optim import _summary
+from stochapprox.optim._roles import anatomy, classify
+from stochapprox.optim._roles.classify import Kind
+from stochapprox.optim._roles.layout import USE_FSDP2
+from stochapprox.optim._rules.choice import EMBEDDING_GAIN, FACTORED_GAIN, HIDDEN_RULES
+from stochapprox.optim._rules.transformed import SPECTRAL
 from stochapprox.optim._settings import Group
 
 Patterns = str | Iterable[str]
 
 # With row blocks every hidden row moves by about lr, as coordinates do in mode "c".
-_SPECTRAL = {"mode": "m", "block": "row", "direction": "spectral", "signal_fraction": False}
+_SPECTRAL_GROUP = {"mode": "m", "block": "row", "direction": SPECTRAL, "signal_fraction": False}
 
 
 class _PrintableGroups(list[Group]):
@@ -32,7 +36,7 @@ torch.serialization.add_safe_globals([_PrintableGroups])
 def param_groups(
     model: nn.Module,
     *,
-    direction: Literal["whitened", "spectral"] | None = None,
+    direction: str | None = None,
     include: Patterns = (),
     exclude: Patterns = (),
     spectral: bool = False,
@@ -92,10 +96,10 @@ def param_groups(
             "itself rather than model.parameters()"
         )
     if direction is not None:
-        one_of("direction", direction, ("whitened", "spectral"))
-    if spectral and direction == "whitened":
-        raise ValueError("give direction='whitened' or spectral=True, not both")
-    direction = "spectral" if spectral else direction
+        one_of("direction", direction, (*HIDDEN_RULES, SPECTRAL))
+    if spectral and direction in HIDDEN_RULES:
+        raise ValueError(f"give direction={direction!r} or spectral=True, not both")
+    direction = SPECTRAL if spectral else direction
     if head is not None and not (direction and any(head is module for module in model.modules())):
         raise ValueError("head must be a submodule of the model, and goes with a direction")
     if (include or exclude) and not direction:
@@ -104,20 +108,23 @@ def param_groups(
 
     chosen = dict.fromkeys(_matching(model, "include", include), True)
     chosen |= dict.fromkeys(_matching(model, "exclude", exclude), False)
-    if direction == "whitened":
-        return _grouped(model, _whitened_settings(model, head, chosen))
-    exempt = _anatomy.gains_and_biases(model)
-    hidden = (
-        _anatomy.hidden_weights(model, head or _anatomy.find_head(model)) - exempt
-        if direction
-        else set()
-    )
-    settings: dict[Tensor, Group] = {}
-    for param in model.parameters():
-        if chosen.get(param, param in hidden) and _roles.is_matrix(param.shape):
-            settings[param] = _SPECTRAL
-        else:
-            settings[param] = {"weight_decay": 0.0} if param in exempt else {}
+    places = anatomy.places(model)
+    if head is None and direction:
+        head = anatomy.find_head(model, outside_blocks=direction != SPECTRAL)
+    kinds = anatomy.kinds(places, head)
+    undecayed = {param for param, kind in kinds.items() if kind == Kind.GAIN}
+    settings: dict[Tensor, Group] = {param: {} for param in places}
+    if direction in HIDDEN_RULES:
+        undecayed |= anatomy.declared_undecayed(model)
+        settings = _recipe(model, direction, places, kinds, chosen)
+    for param in undecayed:
+        settings[param] |= {"weight_decay": 0.0}
+    if direction == SPECTRAL:
+        for param, (place, *_) in places.items():
+            # As Muon is used: on every layer's weight, but for the embeddings and the head.
+            is_inner_weight = kinds[param] > Kind.HEAD and "weight" in place.name
+            if chosen.get(param, is_inner_weight) and classify.is_matrix(param.shape):
+                settings[param] = _SPECTRAL_GROUP
     return _grouped(model, settings)
 
 
@@ -157,7 +164,7 @@ def _matching(model: nn.Module, argument: str, patterns: Patterns) -> set[Tensor
                 f"{argument} has the pattern {pattern!r}, which matches no parameter's name. It "
                 "must cover whole components, so use * for part of one"
             )
-        if argument == "include" and not any(_roles.is_matrix(each.shape) for each in matches):
+        if argument == "include" and not any(classify.is_matrix(each.shape) for each in matches):
             raise ValueError(
                 f"{argument} has the pattern {pattern!r}, which matches only vectors. They never "
                 "get a direction, so leave it out"
@@ -166,33 +173,27 @@ def _matching(model: nn.Module, argument: str, patterns: Patterns) -> set[Tensor
     return found
 
 
-def _whitened_settings(
-    model: nn.Module, head: nn.Module | None, chosen: dict[Tensor, bool]
+def _recipe(
+    model: nn.Module,
+    direction: str,
+    places: dict[Tensor, list[classify.Place]],
+    kinds: dict[Tensor, Kind],
+    chosen: dict[Tensor, bool],
 ) -> dict[Tensor, Group]:
     """`chosen` says whether the user gave a parameter the direction."""
-    exempt = _anatomy.gains_and_biases(model)
-    undecayed = exempt | _anatomy.declared_undecayed(model)
-    head = _anatomy.find_head(model, outside_blocks=True) if head is None else head
-    outer: set[Tensor] = set() if head is None else set(head.parameters())
-    hidden_roles: dict[Tensor, _roles.Role] = {}
-    for param, place in _anatomy.places(model):
-        if _roles.is_matrix(param.shape) and not param.is_complex():
-            hidden_roles.setdefault(param, _roles.hidden_role(place))
-            if _roles.is_outer(place):  # under any name, if it is tied
-                outer.add(param)
-
-    embeddings = _anatomy.untied_embeddings(model)
-    sharing = {"replicated": True} if _anatomy.spans_all_processes(model) else {}
+    # Other embeddings are added to one that is also the head, and must not outgrow it.
+    embedding_gain = FACTORED_GAIN if anatomy.has_tied_embedding(places) else EMBEDDING_GAIN
+    sharing = {"replicated": True} if anatomy.spans_all_processes(model) else {}
     settings: dict[Tensor, Group] = {}
-    for param in model.parameters():
-        layout = hidden_roles[param].layout if param in hidden_roles else None
-        rule: Group
-        if layout and chosen.get(param, param not in outer and param not in exempt):
-            rule = {"direction": "whitened", "layout": layout.axes, "parts": layout.parts} | sharing
-        elif layout and param not in exempt:
-            gain = _roles.EMBEDDING_GAIN if param in embeddings else _roles.FACTORED_GAIN
-            rule = {"direction": None, "factored": True, "gain": gain}
+    for param, kind in kinds.items():
+        is_matrix = classify.is_matrix(param.shape) and not param.is_complex()
+        if is_matrix and chosen.get(param, kind == Kind.HIDDEN):
+            layout = classify.layout_of(places[param][0])
+            reading = {"layout": layout.axes, "parts": layout.parts}
+            settings[param] = {"direction": direction} | reading | sharing
+        elif is_matrix and kind != Kind.GAIN:
+            gain = embedding_gain if kind == Kind.EMBEDDING else FACTORED_GAIN
+            settings[param] = {"direction": None, "factored": True, "gain": gain}
         else:
-            rule = {"direction": None}
-        settings[param] = rule | ({"weight_decay": 0.0} if param in undecayed else {})
+            settings[param] = {"direction": None}
     return settings

@@ -13,7 +13,7 @@ from torch import Tensor
 from stochapprox._progress import progress_bar
 from stochapprox.optim._bcos import BCOS
 from stochapprox.optim._drop_in import DropInBCOS
-from stochapprox.optim._verification import UnverifiedKernelWarning
+from stochapprox.optim._plan.trial import UnverifiedKernelWarning
 
 Formula = Callable[[Tensor, list[Tensor]], Tensor]  # x after a step on each of these gradients
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stochapprox.optim import _shards
-from stochapprox.optim._kernels.storage import working_dtype
-from stochapprox.optim._release import active_release
+from stochapprox.optim._distributed import shards
+from stochapprox.optim._kernels.spec import working_dtype
+from stochapprox.optim._release.release import active_release
 from stochapprox.optim._settings import param_names
 from stochapprox.optim._wrappers import unwrapped
 
@@ -164,7 +164,7 @@ class Monitor:
 
 
 def _inner(first: Tensor, second: Tensor) -> Tensor:
-    return _shards.whole((first.conj() * second).sum()).real
+    return shards.whole((first.conj() * second).sum()).real
 
 
 def _named(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Every use of an interface that PyTorch or llvmlite does not promise to keep.
+"""Every use of an interface that PyTorch does not promise to keep.
 
 Each has a slower fallback on public interfaces for when it is gone, which
 tests/pytorch/test_private_apis.py forces.
@@ -112,14 +112,6 @@ def _gomp_parallel(library: str) -> Any:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None
     return parallel
-
-
-def prefer_widest_vectors(function: Any) -> None:
-    """Ask LLVM for 512-bit vectors in an llvmlite function. Otherwise it chooses the width."""
-    attributes = find("llvmlite.ir.values", "FunctionAttributes")
-    if attributes is not None and issubclass(attributes, set):
-        # llvmlite's own `add` refuses attributes that have a value.
-        set.add(function.attributes, '"prefer-vector-width"="512"')
 
 
 def helper_of_clip_grad_norm() -> list[tuple[Any, str]]:

@@ -1,23 +1,21 @@
-"""Check a parameter group's settings, and turn them into the numbers that a kernel gets."""
+"""Check a parameter group's settings: those that choose its rules, and those that are numbers."""
 
 import math
-from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stochapprox._arguments import one_of, whole_number
-from stochapprox._modes import Mode, mode_named
-from stochapprox.optim import _directions, _momentum_key
+from stochapprox._modes import MODES, Mode, mode_named
+from stochapprox.optim._formats import format_named
 from stochapprox.optim._kernels import backends
-from stochapprox.optim._kernels.layout import AXES, MatrixLayout
-from stochapprox.optim._kernels.spec import WHITENED, StepSpec
-from stochapprox.optim._kernels.storage import FORMATS
-from stochapprox.optim._roles import FACTORED_GAIN, PLAIN, Role, role_by_name
+from stochapprox.optim._roles.layout import AXES, MatrixLayout
+from stochapprox.optim._rules.choice import FACTORED_GAIN, HIDDEN_RULES, Structure, rule_for
+from stochapprox.optim._rules.rule import Numbers, Rule
+from stochapprox.optim._rules.transformed import CALLABLE, SPECTRAL
 
 Group = dict[str, Any]
 
@@ -31,20 +29,34 @@ _ABSENT_FEATURES = {
     "differentiable": "the step writes in place, out of autograd's sight",
 }
 USE_DROP_IN = "To keep AdamW's settings, use stochapprox.optim.DropInBCOS"
-_DTYPE_NAMES = {str(dtype).removeprefix("torch."): dtype for dtype in FORMATS}
-_MATRIX_BETA2 = 0.95  # the default for the vectors of the factored and whitened steps
+# A change to any of these needs a new plan. `param_groups` sets the last five, and they have no
+# defaults.
+STRUCTURAL_SETTINGS = (
+    *_FOREIGN_SETTINGS, *_ABSENT_FEATURES,
+    "mode", "block", "signal_fraction", "direction", "state_dtype", "backend", "replicated",
+    "factored", "gain", "layout", "parts", "param_names",
+)  # fmt: skip
 
 
-def read_group_spec(group: Group, index: int) -> StepSpec:
-    """Read the group as it stands now; schedulers and users edit groups between steps."""
+def read(group: Group, index: int) -> tuple[Structure, Numbers]:
+    """The group as it stands now; schedulers and users edit groups between steps."""
     try:
-        spec = read_spec(group)
-        _stated_role(group)
+        return read_structure(group), read_numbers(group)
     except KeyError as missing:
         raise ValueError(f"parameter group {index} lacks the setting {missing}: set it") from None
     except (TypeError, ValueError) as error:
         raise type(error)(f"{error} (parameter group {index})") from None
-    return spec
+
+
+def rules(group: Group, structure: Structure, only: Tensor | None = None) -> dict[Tensor, Rule]:
+    """Of each parameter that has a shape yet, or of `only` one."""
+    params = group["params"]
+    names = param_names(group) or [""] * len(params)
+    return {
+        param: rule_for(structure, name, param.shape, param.dtype)
+        for name, param in zip(names, params, strict=True)
+        if (only is None or param is only) and not is_lazy(param)
+    }
 
 
 def param_names(group: Group) -> list[str]:
@@ -61,8 +73,12 @@ def describe_param(group: Group, group_index: int, param: Tensor) -> str:
     return f"parameter {position} of group {group_index}"
 
 
-def read_spec(group: Group) -> StepSpec:
-    """Resolve these settings, or raise an error that names the bad one."""
+def has_hidden_rule(group: Group) -> bool:
+    direction = group.get("direction")
+    return isinstance(direction, str) and direction in HIDDEN_RULES
+
+
+def read_structure(group: Group) -> Structure:
     for name, remedy in _FOREIGN_SETTINGS.items():
         if name in group:
             raise ValueError(f"BCOS has no setting {name!r}: {remedy}")
@@ -71,31 +87,43 @@ def read_spec(group: Group) -> StepSpec:
             raise ValueError(f"BCOS has no setting {name!r}, because {reason}: remove it")
     mode = mode_named(group["mode"])
     one_of("backend", group["backend"], backends.NAMES)
+    flag("replicated", group.get("replicated", False))
     direction = _direction(group["direction"], mode)
-    beta, beta2 = _betas(group)
-    decay = _number("weight_decay", group["weight_decay"])
-    decoupled = flag("decoupled_weight_decay", group["decoupled_weight_decay"])
-    return StepSpec(
-        mode=mode,
-        lr=_learning_rate(group["lr"]),
-        beta=beta,
-        beta2=mode.resolve_beta2(beta, beta2),
-        eps=_number("eps", group["eps"]),
-        decoupled_decay=decay if decoupled else 0.0,
-        coupled_decay=0.0 if decoupled else decay,
-        maximize=flag("maximize", group["maximize"]),
+    gain = _gain(group)
+    has_matrices = gain is not None or direction in HIDDEN_RULES
+    return Structure(
+        mode=mode.name,
         block=_block(group["block"], mode),
         signal_fraction=_signal_fraction(group["signal_fraction"], mode, direction),
         direction=direction,
-        state_dtype=_state_dtype(group["state_dtype"]),
-        replicated=flag("replicated", group.get("replicated", False)),
+        gain=gain,
+        layout=_layout(group) if has_matrices and {"layout", "parts"} & group.keys() else None,
+        storage=format_named(group["state_dtype"]),
+    )
+
+
+def read_numbers(group: Group) -> Numbers:
+    """Of a group whose structure has been read."""
+    beta, beta2 = _betas(group)
+    if beta2 is not None:
+        MODES[group["mode"]].resolve_beta2(beta, beta2)  # some modes refuse one
+    decay = _number("weight_decay", group["weight_decay"])
+    decoupled = flag("decoupled_weight_decay", group["decoupled_weight_decay"])
+    return Numbers(
+        _learning_rate(group["lr"]),
+        beta,
+        beta2,
+        _number("eps", group["eps"]),
+        decay if decoupled else 0.0,
+        0.0 if decoupled else decay,
+        flag("maximize", group["maximize"]),
     )
 
 
 def _betas(group: Group) -> tuple[float, float | None]:
     """`DropInBCOS` has AdamW's key for them, and `BCOS` its own."""
     if "betas" not in group:
-        name = "momentum" if _momentum_key.overrides_beta(group) else "beta"
+        name = "momentum" if "momentum" in group else "beta"
         beta2 = None if group["beta2"] is None else _number("beta2", group["beta2"], below=1)
         return _number(name, group[name], below=1), beta2
     if "beta" in group:
@@ -110,48 +138,14 @@ def _betas(group: Group) -> tuple[float, float | None]:
     return _number("betas[0]", first, below=1), _number("betas[1]", second, below=1)
 
 
-def roles(group: Group) -> list[Role]:
-    """Of each parameter in a group whose settings have been read.
-
-    "factored", "gain", "layout" and "parts" are set by `param_groups` or by hand: no defaults.
-    """
-    params = group["params"]
-    stated = _stated_role(group)
-    if stated is None:
-        names = param_names(group) or [""] * len(params)
-        found = [
-            PLAIN if is_lazy(param) else role_by_name(name, param.shape)
-            for name, param in zip(names, params, strict=True)
-        ]
-        return [PLAIN if p.is_complex() else role for p, role in zip(params, found, strict=True)]
-    return [stated] * len(params)
-
-
-def spec_for_role(spec: StepSpec, role: Role, group: Group) -> StepSpec:
-    if role.layout is None:
-        return replace(spec, direction=None) if spec.direction == WHITENED else spec
-    return replace(
-        spec,
-        layout=role.layout,
-        gain=role.gain,
-        direction=WHITENED if role.whitened else None,
-        beta2=_MATRIX_BETA2 if _betas(group)[1] is None else spec.beta2,
-        signal_fraction=False,
-    )
-
-
-def _stated_role(group: Group) -> Role | None:
-    """None if each parameter's name and shape must tell."""
-    whitened = group["direction"] == WHITENED
+def _gain(group: Group) -> float | None:
     if flag("factored", group.get("factored", False)):
         if group["direction"] is not None:
             raise ValueError("factored=True is a rule of its own: give its group direction=None")
-        return Role(_layout(group), gain=_number("gain", group.get("gain", FACTORED_GAIN)))
-    if not whitened:
-        return PLAIN
-    if "gain" in group:
+        return _number("gain", group.get("gain", FACTORED_GAIN))
+    if has_hidden_rule(group) and "gain" in group:
         raise ValueError("gain scales the factored rule: give its group factored=True, or set lr")
-    return Role(_layout(group), whitened=True) if "layout" in group or "parts" in group else None
+    return None
 
 
 def _layout(group: Group) -> MatrixLayout:
@@ -187,33 +181,12 @@ def _block(block: Any, mode: Mode) -> str | int:
     )
 
 
-def named_dtype(dtype: Any) -> Any:
-    """Configuration files give "int8" or "torch.int8". Anything else comes back as it is."""
-    if isinstance(dtype, str):
-        return _DTYPE_NAMES.get(dtype.removeprefix("torch."), dtype)
-    return dtype
-
-
-def _state_dtype(dtype: Any) -> torch.dtype | None:
-    if dtype is None:
-        return None
-    dtype = named_dtype(dtype)
-    stored = FORMATS.get(dtype) if isinstance(dtype, torch.dtype) else None
-    if stored and stored.selectable:
-        return stored.dtype
-    *others, last = ["None", *(str(each.dtype) for each in FORMATS.values() if each.selectable)]
-    problem = f"state_dtype must be {', '.join(others)} or {last}, not {dtype!r}"
-    if stored and not stored.holds_squares:
-        problem += f"; small gradients are below {str(dtype).removeprefix('torch.')}'s range"
-    raise ValueError(problem)
-
-
 def _signal_fraction(value: Any, mode: Mode, direction: str | None) -> bool:
     if not flag("signal_fraction", value):
         return False
     if "signal_fraction" in mode.refuses:
         raise ValueError(mode.refusal("signal_fraction"))
-    if direction not in (None, WHITENED):  # which leaves it to the vectors
+    if direction not in (None, *HIDDEN_RULES):  # which leave it to the vectors
         raise ValueError(
             "signal_fraction=True has no meaning here, because it measures the plain momentum, "
             "not a transformed direction: turn one of them off"
@@ -222,30 +195,29 @@ def _signal_fraction(value: Any, mode: Mode, direction: str | None) -> bool:
 
 
 def _direction(direction: Any, mode: Mode) -> str | None:
-    names = _directions.SPECTRAL, WHITENED
+    names = SPECTRAL, *HIDDEN_RULES
     if direction is None:
         return None
     if not (callable(direction) or (isinstance(direction, str) and direction in names)):
         listed = ", ".join(map(repr, names))
         raise ValueError(f"direction must be None, {listed} or a callable, not {direction!r}")
-    # The whitened direction has a step of its own, and leaves the mode to the vectors.
-    if "direction" in mode.refuses and direction != WHITENED:
+    # A hidden rule has a step of its own, and leaves the mode to the vectors.
+    if "direction" in mode.refuses and direction not in names[1:]:
         raise ValueError(
             f"{mode.refusal('direction')}. param_groups(model, spectral=True) sets both for you"
         )
-    return _directions.CALLABLE if callable(direction) else str(direction)
+    return CALLABLE if callable(direction) else str(direction)
 
 
 def _number(name: str, value: Any, least: float = 0, below: float = math.inf) -> float:
-    if type(value) is not float:
-        if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
-            value = value.item()
-        if not isinstance(value, Real) or isinstance(value, bool):
-            hint = (
-                f"; AdamW's betas are beta and beta2 here. {USE_DROP_IN}" if name == "beta" else ""
-            )
-            kind = ValueError if isinstance(value, Tensor) else TypeError  # as in AdamW
-            raise kind(f"{name} must be a single number, not {value!r}{hint}")
+    if type(value) is float and 0 <= value < below:
+        return value
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = value.item()
+    if not isinstance(value, Real) or isinstance(value, bool):
+        hint = f"; AdamW's betas are beta and beta2 here. {USE_DROP_IN}" if name == "beta" else ""
+        kind = ValueError if isinstance(value, Tensor) else TypeError  # as in AdamW
+        raise kind(f"{name} must be a single number, not {value!r}{hint}")
     number = float(value)
     if not (math.isfinite(number) and least <= number < below):
         lower = f"at least {least} and " if math.isfinite(least) else ""

@@ -1,1 +1,1 @@
-"""The arithmetic of a BCOS step, once per back end. Each is a `step(batch, spec)`."""
+"""Arithmetic alone, once for each back end. `backends.Backend` lists what each one offers."""

@@ -1,20 +1,51 @@
-"""Which kernel can step a parameter, and loading it."""
+"""What a back end offers, which one can step a parameter, and loading it."""
 
 from functools import cache
 from importlib import import_module
-from types import ModuleType
-from typing import cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
+from stochapprox._modes import Mode
 from stochapprox.optim._kernels import threads  # noqa: F401 (it must see any later fork)
-from stochapprox.optim._kernels.batch import Kernel
-from stochapprox.optim._kernels.matrices import MatrixKernel
-from stochapprox.optim._kernels.spec import StepSpec
-from stochapprox.optim._kernels.storage import format_of
+from stochapprox.optim._kernels.batch import Batch, Step
+from stochapprox.optim._kernels.matrices import MatrixPasses, Workspace
+from stochapprox.optim._kernels.scratch import Scratch
 
 NAMES = ("auto", "cpu", "triton", "portable")
+
+
+class Backend(Protocol):
+    """The package of that name. The fused ones take real tensors that are dense in one order."""
+
+    COUNTS_STEPS: bool  # whether it advances the step counts, which are then tensors on the device
+    FUSED: bool  # whether it works through addresses, and can step on 8-bit codes as they are
+
+    def plan_coordinates(
+        self, batch: Batch, mode: Mode, block_lengths: list[int], offsets: list[int]
+    ) -> Step:
+        """A mode's step, with the signal fraction if the batch has its state.
+
+        Lengths count real numbers, and there are none if the step is coordinate-wise. An offset is
+        where a shard begins in its whole parameter.
+        """
+
+    def plan_matrices(self, batch: Batch, space: Workspace, scratch: Scratch) -> MatrixPasses: ...
+
+    def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """From contiguous 8-bit codes, a new float32 tensor."""
+
+    def encode(
+        self, values: Tensor, codes: Tensor, scales: Tensor, step: int | Tensor, offset: int
+    ) -> None:
+        """The inverse. The step count and a shard's offset choose the rounding noise."""
+
+
+@cache
+def load(name: str) -> Backend:
+    """Import a back end on first use, so that nobody waits for a compiler that they never run."""
+    return cast(Backend, import_module(f"{__package__}.{name}"))
 
 
 def fused_backend(param: Tensor) -> str:
@@ -22,17 +53,15 @@ def fused_backend(param: Tensor) -> str:
     return "triton" if param.is_cuda else "cpu"
 
 
-def obstacle(backend: str, param: Tensor, spec: StepSpec) -> str | None:
+def obstacle(backend: str, param: Tensor) -> str | None:
     """Why `backend` cannot step `param`, or None if it can."""
     if backend == "portable":
         return None
     if type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"a {type(param).__name__} does not expose plain memory"
     if backend == "cpu":
-        return _cpu_obstacle(param.dtype) if param.is_cpu else f"it is on {param.device}"
-    if spec.layout is None and (not spec.coordinatewise or spec.direction):
-        return "but for the whitened direction, that kernel has no blocks or directions"
-    if format_of(param.dtype).triton_type is None:
+        return _cpu_obstacle(param.dtype.to_real()) if param.is_cpu else f"it is on {param.device}"
+    if param.dtype.to_real() == torch.float64:
         return f"its dtype is {param.dtype}"
     return _triton_obstacle(param.device)
 
@@ -41,7 +70,7 @@ def obstacle(backend: str, param: Tensor, spec: StepSpec) -> str | None:
 def _cpu_obstacle(dtype: torch.dtype) -> str | None:
     import numba
 
-    from stochapprox.optim._kernels.cpu_compile import converts_float16
+    from stochapprox.optim._kernels.cpu.compiler import converts_float16
 
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
@@ -61,30 +90,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def counts_steps(backend: str, spec: StepSpec) -> bool:
-    """Whether the kernel advances the step counts itself, which are then tensors on the device."""
-    return backend == "triton" and spec.layout is None
-
-
 def capturing(device: torch.device) -> bool:
     """Whether work on this device is being recorded in a CUDA graph, rather than run."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-@cache
-def load(backend: str) -> Kernel:
-    """Import a back end on first use, so that nobody waits for a compiler that they never run."""
-    kernel: Kernel = import_module(f"{__package__}.{backend}").step
-    return kernel
-
-
-@cache
-def load_for_matrices(backend: str) -> MatrixKernel:
-    return cast(MatrixKernel, import_module(f"{__package__}.{backend}_matrices"))
-
-
-@cache
-def load_codec(backend: str) -> ModuleType:
-    """With the `decode` and `encode` of eight_bit.py."""
-    prefix = "" if backend == "portable" else f"{backend}_"
-    return import_module(f"{__package__}.{prefix}eight_bit")
+    is_in_use = device.type == "cuda" and torch.cuda.is_initialized()
+    return is_in_use and torch.cuda.is_current_stream_capturing()

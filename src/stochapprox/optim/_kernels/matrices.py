@@ -1,71 +1,101 @@
-"""What the factored and whitened steps ask of a back end: passes over a stack of matrices."""
+"""What the matrix rules ask of a back end: passes over matrices of any shapes at once.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+The formulas, and the reason for δ, are with the rules.
+"""
 
-import torch
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
 from torch import Tensor
 
-from stochapprox.optim._kernels.spec import StepSpec
+from stochapprox.optim._kernels.batch import Batch
+from stochapprox.optim._kernels.spec import Coefficients
+
+INPUT_DAMPING = 0.01  # δ
 
 
-class MatrixViews(NamedTuple):
-    """Of one parameter, each with shape (count, rows, columns)."""
+class Matrix(NamedTuple):
+    """One matrix within a parameter. Under sharding this process has some of its rows, or none.
 
-    x: Tensor
-    grad: Tensor
-    momentum: Tensor
-    step: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class MatrixStack:
-    """The same matrices, or rows of matrices, within each of several row-major parameters."""
-
-    params: list[Tensor]
-    grads: list[Tensor]
-    momenta: list[Tensor]
-    steps: list[int]
-    shape: torch.Size  # (parameters, count, rows, columns)
-    strides: tuple[int, int]  # from matrix to matrix, and from row to row
-    start: int  # in each tensor
-    offset: int  # in the whole of a sharded parameter, for the rounding noise
-    cache: dict[str, Any] = field(default_factory=dict)  # what a kernel keeps between its passes
-
-    def views(self) -> Iterator[MatrixViews]:
-        for *tensors, step in zip(self.params, self.grads, self.momenta, self.steps, strict=True):
-            x, grad, momentum = map(self._view, tensors)
-            yield MatrixViews(x, grad, momentum, step)
-
-    def _view(self, tensor: Tensor) -> Tensor:
-        start = int(tensor.storage_offset()) + self.start
-        return tensor.detach().as_strided(self.shape[1:], (*self.strides, 1), start)
-
-
-class MatrixKernel(Protocol):
-    """g is the gradient after `maximize` and coupled decay.
-
-    The scales a and b, and the sums, are contiguous and at working precision, with shapes
-    (parameters, count, rows) and (parameters, count, columns). A direction d is contiguous, with
-    the stack's shape and the dtype of the matrix products.
+    Rows and columns are as they lie in memory: either can be the outputs.
     """
 
-    def sum_squares(self, stack: MatrixStack, spec: StepSpec) -> tuple[Tensor, Tensor]:
-        """The sum of g² over each row, and over each column."""
+    tensor: int  # in the batch
+    start: int  # of the first row that is here, in that tensor
+    position: int  # of the same element in the whole parameter, for the rounding noise
+    rows: int  # that are here
+    all_rows: int
+    columns: int
+    row_stride: int
+    outputs: int
+    inputs: int
+    # Where its entries begin in the parameter's r and c,
+    r_at: int
+    c_at: int
+    # in `Workspace.squares` and `Workspace.scales`,
+    outputs_at: int
+    inputs_at: int
+    rows_at: int
+    columns_at: int
+    # and in `Workspace.directions`.
+    direction_at: int = 0
 
-    def whiten(
-        self, stack: MatrixStack, spec: StepSpec, a: Tensor, b: Tensor, d: Tensor | None
-    ) -> None:
-        """m ← βm + (1 − β)g, and then dᵢⱼ = aᵢ·bⱼ·(βm + (1 − β)g)ᵢⱼ.
 
-        If there is no d to keep it in, x ← (1 − αλ)·x − α·d at once.
-        """
+@dataclass(frozen=True)
+class Workspace:
+    """The matrices of a batch, and the vectors that their passes read and write."""
 
-    def sum_direction_squares(
-        self, stack: MatrixStack, spec: StepSpec, a: Tensor, b: Tensor, d: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The sum of (aᵢ·bⱼ·dᵢⱼ)² over each row, and over each column."""
+    matrices: list[Matrix]
+    moment_names: tuple[str, str]  # of r and c in the batch's state
+    corrects_bias: (
+        bool  # whether r and c start at zero. If not, a first gradient seeds every average
+    )
+    # These two have an entry for each output of each matrix, and then for each input.
+    squares: Tensor
+    scales: Tensor  # a and b
+    bounds: Tensor  # for each matrix: the largest size of an entry of g, which is 0 if all are 0
+    directions: Tensor  # D, in row-major matrices
 
-    def move(self, stack: MatrixStack, spec: StepSpec, a: Tensor, b: Tensor, d: Tensor) -> None:
-        """xᵢⱼ ← (1 − αλ)·xᵢⱼ − α·aᵢ·bⱼ·dᵢⱼ."""
+
+class MatrixPasses(ABC):
+    """g is the gradient after the ceiling, `maximize` and coupled decay.
+
+    A step calls `begin`, then any of the passes, and then `end`. Results never depend on the number
+    of threads, or on the order in which tiles run.
+    """
+
+    @abstractmethod
+    def begin(self, batch: Batch, k: Coefficients) -> None: ...
+
+    @abstractmethod
+    def end(self) -> None:
+        """Let go of the batch. A back end that keeps step counts advances them."""
+
+    @abstractmethod
+    def measure(self) -> None:
+        """`squares` ← this process's share of the mean of g² over each row and each column."""
+
+    @abstractmethod
+    def advance(self) -> None:
+        """Limit any spike in `squares`, average them into r and c, set `scales` and `bounds`."""
+
+    @abstractmethod
+    def step_drop_in(self) -> None:
+        """Move m and x by the drop-in rule, on r and c as they stand, and `measure` on the way."""
+
+    @abstractmethod
+    def step_scaled(self) -> None:
+        """`scale_momentum` and `move` in one pass, which stores no D and scales it only once."""
+
+    @abstractmethod
+    def scale_momentum(self) -> None:
+        """With g clipped at its bound: m ← βm + (1 − β)g, then Dᵢⱼ ← aᵢ·bⱼ·(βm + (1 − β)g)ᵢⱼ."""
+
+    @abstractmethod
+    def measure_directions(self) -> None:
+        """As `measure`, of aᵢ·bⱼ·Dᵢⱼ."""
+
+    @abstractmethod
+    def move(self) -> None:
+        """xᵢⱼ ← (1 − αλ)·xᵢⱼ − gain·α·aᵢ·bⱼ·Dᵢⱼ, or only the decay if the matrix's bound is 0."""

@@ -1,6 +1,5 @@
 """Run one C function on several threads at once."""
 
-import ctypes
 import os
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -13,6 +12,9 @@ _IMPORTING_PROCESS = os.getpid()
 
 def run(worker: Any, job: int, threads: int) -> None:
     """Call the Numba `cfunc` `worker` with the address `job` on each thread, and wait for all."""
+    if threads == 1:
+        worker.ctypes(job)
+        return
     # PyTorch's own threads are still spinning after the backward pass. Threads of ours would
     # compete with them for cores, so borrow them. They do not survive a fork.
     forked = os.getpid() != _IMPORTING_PROCESS
@@ -20,12 +22,11 @@ def run(worker: Any, job: int, threads: int) -> None:
     if parallel is not None:
         parallel(worker.address, job, threads, 0)
         return
-    pointer = ctypes.cast(job, ctypes.POINTER(ctypes.c_int64))
     helpers = []
     try:
         for _ in range(threads - 1):
-            helpers.append(_pool(os.getpid(), threads - 1).submit(worker.ctypes, pointer))
-        worker.ctypes(pointer)
+            helpers.append(_pool(os.getpid(), threads - 1).submit(worker.ctypes, job))
+        worker.ctypes(job)
     finally:
         wait(helpers)  # the job's memory must outlive every thread, even on Ctrl-C
 

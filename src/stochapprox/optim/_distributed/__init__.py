@@ -1,0 +1,1 @@
+"""Several processes: shards, who orthogonalises each matrix, and compressed gradients."""

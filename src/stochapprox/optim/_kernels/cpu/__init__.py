@@ -1,0 +1,10 @@
+"""The fused CPU back end. Its kernels are written in `ir`'s vectors, and compiled on first use."""
+
+from stochapprox.optim._kernels.cpu.coordinates import CoordinateStep as plan_coordinates
+from stochapprox.optim._kernels.cpu.eight_bit import decode, encode
+from stochapprox.optim._kernels.cpu.matrices import CPUPasses as plan_matrices
+
+COUNTS_STEPS = False
+FUSED = True
+
+__all__ = ["COUNTS_STEPS", "FUSED", "decode", "encode", "plan_coordinates", "plan_matrices"]

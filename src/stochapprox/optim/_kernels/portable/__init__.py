@@ -1,0 +1,9 @@
+"""The back end in PyTorch's operations, for any device and floating dtype."""
+
+from stochapprox.optim._kernels.portable.coordinates import plan_coordinates
+from stochapprox.optim._kernels.portable.eight_bit import decode, encode
+from stochapprox.optim._kernels.portable.matrices import PortablePasses as plan_matrices
+
+COUNTS_STEPS = FUSED = False
+
+__all__ = ["COUNTS_STEPS", "FUSED", "decode", "encode", "plan_coordinates", "plan_matrices"]

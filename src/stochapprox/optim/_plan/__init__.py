@@ -1,0 +1,1 @@
+"""Plan once: check everything, sort the parameters into launches, and confirm that each step."""

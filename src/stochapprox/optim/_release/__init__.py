@@ -1,0 +1,1 @@
+"""The step inside the backward pass, and its options."""

@@ -1,0 +1,233 @@
+"""Gradient release: step each parameter during the backward pass, and free its gradient."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from stochapprox.optim import _interrupts, _private_apis
+from stochapprox.optim._distributed import shards
+from stochapprox.optim._plan.checks import GroupChecker
+from stochapprox.optim._release import clipping, global_clipping
+from stochapprox.optim._release.accumulation import Accumulator, check_can_accumulate
+from stochapprox.optim._release.clipping import USUAL_NORM
+from stochapprox.optim._settings import Group, describe_param, flag
+
+# Each parameter has one hook, so that a rebuilt optimizer takes over from a forgotten one.
+# The key is its id: PyTorch cannot move or convert a sharded tensor that has a weak reference.
+_hooks: weakref.WeakValueDictionary[int, RemovableHandle] = weakref.WeakValueDictionary()
+_active: weakref.WeakKeyDictionary[Optimizer, "GradientRelease"] = weakref.WeakKeyDictionary()
+
+
+def active_release(optimizer: Optimizer) -> "GradientRelease | None":
+    return _active.get(optimizer)
+
+
+def start(
+    optimizer: Optimizer, step_one: Callable[[int, Tensor], None], accumulate: bool, clip: bool
+) -> "GradientRelease":
+    """Or return the release that is running with these options."""
+    if not isinstance(clip, bool):
+        raise TypeError(f"clip must be True or False, not {clip!r}: it has no threshold")
+    accumulate = flag("accumulate", accumulate)
+    if release := active_release(optimizer):
+        if (release._accumulator is not None, release._clips) != (accumulate, clip):
+            raise ValueError(
+                "gradients are already released with other options: remove() that first"
+            )
+        return release
+    for index, group in enumerate(optimizer.param_groups):
+        # An error in the backward pass would leave half a step.
+        for rule, _ in GroupChecker(group, index).rules_and_backends():
+            if accumulate:
+                check_can_accumulate(rule)
+    return GradientRelease(optimizer, step_one, accumulate, clip)
+
+
+class GradientRelease:
+    """What `BCOS.release_gradients` returns. `remove()`, or leaving a `with` block, ends it."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        step_one: Callable[[int, Tensor], None],
+        accumulate: bool,
+        clip: bool,
+    ) -> None:
+        # Weak, because the parameters hold the hooks, and must not keep the optimizer alive.
+        self._optimizer = weakref.ref(optimizer)
+        self._step_one = weakref.WeakMethod(step_one)
+        self._accumulator = Accumulator() if accumulate else None
+        self._clips = clip
+        self._new_records: dict[Tensor, Tensor] = {}  # for clipping, until their step is taken
+        self._handles: dict[int, RemovableHandle] = {}  # by the parameter's id
+        self._arrived: set[int] = set()  # since the last step
+        self._rates_used: dict[int, Any] = {}  # by group, since the last step
+        self._backward_ended = False
+        self._attach(optimizer)
+        _active[optimizer] = self
+        # A step in progress refers to its parameters, in a cycle that Python cannot collect.
+        self._finalizer = weakref.finalize(optimizer, self.remove)
+
+    def remove(self) -> None:
+        """Go back to stepping in `optimizer.step()`."""
+        self._finalizer.detach()
+        optimizer = self._optimizer()
+        if optimizer is not None and _active.get(optimizer) is self:
+            del _active[optimizer]
+        for handle in self._handles.values():
+            handle.remove()
+        self._forget_step()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _step_accumulated(self, optimizer: Optimizer) -> None:
+        step_one = self._step_one()
+        if self._accumulator is None or step_one is None:
+            return
+        for index, param, grad in self._accumulator.take_gradients():
+            param.grad = grad
+            step_one(index, param)
+            param.grad = None
+            self._store_record(optimizer, param)
+
+    def _end_step(self, optimizer: Optimizer) -> None:
+        """Parameters that were added or thawed have just had an ordinary step: release them too."""
+        self._step_accumulated(optimizer)
+        self._forget_arrivals()
+        optimizer.zero_grad()
+        for param, state in optimizer.state.items() if self._clips else ():
+            if state and USUAL_NORM not in state:  # a distributed load fills only what is there
+                state[USUAL_NORM] = clipping.new_record(param)
+        self._attach(optimizer)
+        self._warn_of_late_rates(optimizer)
+
+    def _warn_of_late_rates(self, optimizer: Optimizer) -> None:
+        used, self._rates_used = self._rates_used, {}
+        for index, rate in used.items():
+            # To read a tensor would wait for its device.
+            if not isinstance(rate, Tensor) and rate != optimizer.param_groups[index]["lr"]:
+                warnings.warn(
+                    "lr changed between backward() and step(), but released gradients take their "
+                    "step in backward(): set it before that",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+
+    def _on_zero_grad(self) -> None:
+        """Another batch may follow a backward pass that failed. A whole one cannot be discarded."""
+        if not self._backward_ended:
+            self._forget_arrivals()
+        elif self._arrived and self._accumulator:
+            raise RuntimeError(
+                "zero_grad() cannot discard gradients that release_gradients(accumulate=True) has "
+                "added into the state: call step() first, or decide before backward()"
+            )
+
+    def _on_checkpoint(self, checkpoint: Any, groups: list[Group]) -> None:
+        if self._arrived and self._accumulator:
+            warnings.warn(
+                "this checkpoint is taken between micro-batches, and a run resumed from it loses "
+                "the step in progress: save after step()",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        if self._clips:
+            clipping.fill_records(checkpoint, groups)
+
+    def _note_end_of_backward(self) -> None:
+        self._backward_ended = True
+
+    def _forget_arrivals(self) -> None:
+        self._arrived.clear()
+        global_clipping.unwatch(self._arrived)
+
+    def _forget_step(self) -> None:
+        self._forget_arrivals()
+        self._rates_used.clear()
+        self._new_records.clear()
+        if self._accumulator:
+            self._accumulator.forget()
+
+    def _clip(self, optimizer: Optimizer, param: Tensor, grad: Tensor) -> None:
+        record = self._new_records.get(param, optimizer.state.get(param, {}).get(USUAL_NORM))
+        record = clipping.new_record(param) if record is None else record
+        self._new_records[param] = clipping.clip(grad, record)
+
+    def _store_record(self, optimizer: Optimizer, param: Tensor) -> None:
+        if param in self._new_records and optimizer.state.get(param):
+            optimizer.state[param][USUAL_NORM] = self._new_records.pop(param)
+
+    def _attach(self, optimizer: Optimizer) -> None:
+        new = [
+            (index, param)
+            for index, group in enumerate(optimizer.param_groups)
+            for param in group["params"]
+            if param.requires_grad and id(param) not in self._handles
+        ]
+        for index, param in new:
+            _check_not_replicated(optimizer, index, param)
+        for index, param in new:
+            if earlier := _hooks.get(id(param)):
+                earlier.remove()
+            handle = param.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
+            _hooks[id(param)] = self._handles[id(param)] = handle
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_gradient(self, index: int, param: Tensor) -> None:
+        optimizer = self._optimizer()
+        step_one = self._step_one()
+        # FSDP2 calls the hooks of a whole unit, whether or not each parameter was used.
+        if optimizer is None or step_one is None or param.grad is None:
+            return
+        _check_not_replicated(optimizer, index, param)
+        if id(param) in self._arrived and self._accumulator is None:
+            raise RuntimeError(
+                f"{_name(optimizer, index, param)} got a second gradient before optimizer.step(). "
+                "For micro-batches, use release_gradients(accumulate=True). Otherwise call step() "
+                "after every backward(): a batch cannot be skipped, as its step is already taken. "
+                "Call optimizer.zero_grad() after a backward() that raised, checkpoint activations "
+                "with use_reentrant=False, and remove() an earlier optimizer's release"
+            )
+        if param.grad.requires_grad:
+            raise RuntimeError(
+                "released gradients cannot be differentiated: drop create_graph=True"
+            )
+        shards.wait_for_offload(param)
+        with _interrupts.deferred(), torch.no_grad():
+            if self._clips:
+                self._clip(optimizer, param, param.grad)
+            if self._accumulator is None:
+                step_one(index, param)
+                self._store_record(optimizer, param)
+                self._rates_used[index] = optimizer.param_groups[index]["lr"]
+            else:
+                self._accumulator.add(optimizer.param_groups, index, param, optimizer.state)
+            self._arrived.add(id(param))
+            global_clipping.watch(self._arrived)
+            self._backward_ended = False
+            _private_apis.after_backward(self._note_end_of_backward)
+            param.grad = None
+
+
+def _check_not_replicated(optimizer: Optimizer, index: int, param: Tensor) -> None:
+    if shards.world_size() > 1 and not shards.is_sharded(param):
+        raise RuntimeError(
+            f"{_name(optimizer, index, param)} is a plain tensor in a job of several processes. "
+            "A released gradient would be used before DistributedDataParallel averages it: "
+            "shard the model with fully_shard, or do without release_gradients()"
+        )
+
+
+def _name(optimizer: Optimizer, index: int, param: Tensor) -> str:
+    return describe_param(optimizer.param_groups[index], index, param)

@@ -1,0 +1,1 @@
+"""What the optimizer keeps for each parameter, and its stored form."""
