@@ -3,7 +3,9 @@
 Each took steps 0 to 2 of `train`. In `stored/`, `checkpoints-2.pt.gz` holds their weights and
 checkpoints, `optimizers-2.pickle.gz` their pickles, and `distributed-2.tar.xz` the folders that
 torch.distributed.checkpoint wrote. `families-2.pt.gz` holds the weights and checkpoints of
-`FAMILIES`. The settings here say what those mean, so never change them.
+`FAMILIES`, and `checkpoints-3.pt.gz` those of `RULES` in format 3.
+
+The settings here say what those mean, so never change them.
 """
 
 from itertools import product

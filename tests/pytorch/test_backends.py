@@ -163,6 +163,19 @@ def run_python(code, **environment):
 
 
 @pytest.mark.slow
+def test_compiled_code_is_cached_for_each_variant(tmp_path):
+    code = """
+from stochapprox.optim._kernels import threads
+hits, run = [], threads.run
+threads.run = lambda worker, *job: (hits.append(worker.cache_hits), run(worker, *job))
+"""
+    code += STEP + "BCOS([x], lr=0.5, weight_decay=0, eps=0, maximize=True).step()\n"
+    code += "print(hits, x.max().item())"
+    outputs = [run_python(code, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2)]
+    assert outputs == ["[0, 0] 0.0", "[1, 1] 0.0"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("environment", "dtype"),
     [
@@ -189,7 +202,7 @@ print(*optimizer.backends_used, x.max().item())
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_for_aarch64():
+def test_the_kernels_compile_for_aarch64(tmp_path):
     """Numba compiles only for its host, so LLVM takes its output on to the other processor."""
     code = """
 import re, torch
@@ -229,7 +242,10 @@ for worker in workers:
     print(bool(re.search(r"f(mul|add)\\s+v\\d+\\.4s", assembly)), "hfsf2" in assembly)
 """
     # All but the one that adds up a tensor's signal are on vectors.
-    assert sorted(run_python(code).splitlines()) == ["False False"] + ["True False"] * 10
+    assert (
+        sorted(run_python(code, NUMBA_CACHE_DIR=str(tmp_path)).splitlines())
+        == ["False False"] + ["True False"] * 12
+    )
 
 
 def test_the_callers_threads_still_have_subnormals():

@@ -18,6 +18,8 @@ from support import (
 )
 
 from stochapprox.optim import BCOS
+from stochapprox.optim._kernels import backends
+from stochapprox.optim._kernels.scratch import Scratch
 from stochapprox.optim._rules import orthogonalise
 
 SPECTRAL = {"mode": "m", "block": "row", "direction": "spectral"}
@@ -45,11 +47,16 @@ def test_matches_the_formulas(backend, mode, block, direction, extra):
 
 @pytest.mark.parametrize("shape", [(32, 32), (32, 128), (128, 32)])
 @pytest.mark.parametrize("bfloat16", [False, True])
-def test_orthogonalisation_is_near_the_polar_factor(shape, bfloat16):
+@each_backend
+def test_orthogonalisation_is_near_the_polar_factor(shape, bfloat16, backend):
     u, _, vh = torch.linalg.svd(noise(shape, 0), full_matrices=False)
     matrix = u * torch.logspace(0, -1.5, 32, dtype=torch.float64) @ vh
     stack = matrix.to(torch.bfloat16 if bfloat16 else torch.float32)[None]
-    result = orthogonalise.orthogonalised(stack, orthogonalise.MUON)[0].double()
+    result = (
+        backends.load(backend)
+        .plan_orthogonalisation(orthogonalise.MUON, Scratch())(stack)[0]
+        .double()
+    )
     # Five steps leave the singular values in a band around one, and the vectors as they were.
     assert torch.linalg.matrix_norm(result - u @ vh, 2) < 0.35
     exact = torch.from_numpy(newton_schulz(matrix.numpy()))

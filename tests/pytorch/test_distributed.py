@@ -11,7 +11,13 @@ import torch.distributed.checkpoint as dcp
 from processes import in_processes
 from support import assert_identical, noise
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -44,6 +50,7 @@ SETTINGS = {
     "portable": {"backend": "portable", "signal_fraction": True},
 }
 each_setting = pytest.mark.parametrize("name", SETTINGS)
+FULL_STATE_DICTS = [(torch.int8, False), (torch.bfloat16, True)]
 CLOSE = {"rtol": 1e-9, "atol": 1e-11}  # float64, with the batch added up in another order
 
 
@@ -213,6 +220,37 @@ def accumulated(model, name):
     return weights(model)
 
 
+def through_a_full_state_dict(mesh, state_dtype, cpu_offload):
+    """As sharded trainers save: gathered, and if offloaded then on the first process alone."""
+
+    def built():
+        model, _ = in_8_bits(mesh)
+        return model, BCOS(model.parameters(), 0.05, direction="whitened", state_dtype=state_dtype)
+
+    saved, resumed = built(), built()
+    given_gradients(*saved)
+    options = StateDictOptions(full_state_dict=True, cpu_offload=cpu_offload)
+    state = get_optimizer_state_dict(*saved, options=options)
+    resumed[0].load_state_dict(saved[0].state_dict())
+    options.broadcast_from_rank0 = cpu_offload
+    set_optimizer_state_dict(*resumed, state, options=options)
+    return given_gradients(*resumed), given_gradients(*saved)
+
+
+def cut_twice(mesh=None):
+    """As FSDP2 cuts the rows that tensor parallelism has cut."""
+    model = nn.Sequential(nn.Linear(6, 8, dtype=torch.float64), nn.Embedding(8, 5).double())
+    for seed, param in enumerate(model.parameters()):
+        param.data = noise(param.shape, seed)
+    if mesh:
+        for layer in model:
+            layer.weight = nn.Parameter(distribute_tensor(layer.weight, mesh["shards"], [Shard(0)]))
+        model[0].bias = nn.Parameter(distribute_tensor(model[0].bias, mesh["shards"], [Shard(0)]))
+        fully_shard(model, mesh=mesh["copies"])
+    groups = [{"params": model[0].parameters()}, {"params": model[1].weight, "factored": True}]
+    return model, BCOS(groups, 0.05, mode="adam")
+
+
 def sharded_runs(mesh_shape):
     results = {}
     for name in SETTINGS:
@@ -232,6 +270,10 @@ def sharded_runs(mesh_shape):
     results["accumulated"] = accumulated(sharded(mesh_shape), "adam")
     results["from AdamW"] = after_adamw(sharded(mesh_shape))
     results["columns cut"] = given_gradients(*cut_by_columns(model.late.weight.device_mesh))
+    mesh = model.late.weight.device_mesh
+    for options in FULL_STATE_DICTS:
+        results[options] = through_a_full_state_dict(mesh, *options)
+    results["cut twice"] = given_gradients(*cut_twice(mesh if mesh.ndim == 2 else None))
     with mock.patch.object(_private_apis, "find", return_value=None):
         model = sharded(mesh_shape, torch.bfloat16)
         results["bfloat16, public APIs"] = given_gradients(model, make_optimizer(model, "m"))
@@ -273,6 +315,16 @@ def test_shards_accumulate_and_clip_as_one_process_does(shards):
 def test_shards_of_columns_match_one_process(shards):
     expected = given_gradients(*cut_by_columns())
     torch.testing.assert_close(shards[0]["columns cut"], expected, **CLOSE)
+
+
+def test_shards_of_shards_match_one_process(shards):
+    torch.testing.assert_close(shards[-1]["cut twice"], given_gradients(*cut_twice()), **CLOSE)
+
+
+@pytest.mark.parametrize("options", FULL_STATE_DICTS, ids=str)
+def test_a_full_state_dict_saves_and_resumes_exactly(shards, options):
+    for shard in shards:
+        assert_identical(*shard[options])
 
 
 def test_offloaded_shards_meet_on_the_device_of_their_mesh(monkeypatch):

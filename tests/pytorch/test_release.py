@@ -209,6 +209,25 @@ def test_goes_on_after_a_backward_pass_that_failed_halfway(released):
     assert [optimizer.state[layer.weight]["step"] for layer in (model[0], model[4])] == [1, 2]
 
 
+def test_pytorchs_functions_are_its_own_outside_a_step():
+    def functions():
+        return vars(torch.nn.utils).copy(), vars(torch.nn.utils.clip_grad).copy()
+
+    before, models = functions(), [small_model() for _ in range(3)]
+    optimizers = [BCOS(model.parameters()) for model in models]
+    handles = [optimizer.release_gradients() for optimizer in optimizers]
+    assert functions() == before
+    for model in models:
+        model_loss(model, 0).backward()
+    optimizers[0].step()
+    handles[1].remove()
+    with pytest.raises(RuntimeError, match="would clip nothing"):
+        torch.nn.utils.clip_grad_norm_(models[2].parameters(), 1.0)
+    optimizers.clear()
+    gc.collect()
+    assert functions() == before
+
+
 def test_global_clipping_is_refused_for_released_gradients_alone(released):
     model, _ = released
     other = small_model()

@@ -19,7 +19,8 @@ import stored_objects
 import stored_optimizers
 import torch
 from processes import in_processes
-from support import assert_identical, feed, params_of, small_model
+from reference import Reference
+from support import assert_follows, assert_identical, feed, params_of, small_model
 
 from benchmarks.studies import STUDIES
 from stochapprox import _cli
@@ -50,14 +51,9 @@ def assert_continued(optimizer, later, **tolerance):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_optimizer_checkpoints_continue_as_they_did(name, monkeypatch):
+def test_optimizer_checkpoints_continue_as_they_did(name):
     """Each was saved after `feed` gave it steps 0 to 2, with the weights after steps 3 and 4."""
     stored = OPTIMIZERS[name]
-    # The stored spectral run multiplied in bfloat16, which only some processors do by default.
-    monkeypatch.setattr(
-        "stochapprox.optim._rules.orthogonalise.multiplies_bfloat16", lambda device: True
-    )
-    monkeypatch.setattr("stochapprox.optim._rules.orthogonalise._LEAST_BFLOAT16_PRODUCT", 0)
     model = small_model(stored["model"]["0.weight"].dtype)
     model.load_state_dict(stored["model"])
     optimizer = BCOS(param_groups(model, spectral=name == "spectral"))
@@ -65,10 +61,24 @@ def test_optimizer_checkpoints_continue_as_they_did(name, monkeypatch):
     torch.testing.assert_close(
         optimizer.state_dict()["state"], stored["optimizer"]["state"], rtol=0, atol=0
     )
-    feed(optimizer, [3, 4])
-    # Processors round bfloat16 products differently.
-    tolerance = {"rtol": 0, "atol": 3e-3} if name == "spectral" else {}
-    assert_continued(optimizer, stored["later"], **tolerance)
+    if name != "spectral":
+        feed(optimizer, [3, 4])
+        assert_continued(optimizer, stored["later"])
+        return
+    # That run's later weights have the errors of its bfloat16 products, so the formula judges.
+    hidden = optimizer.param_groups[0]
+    settings = {key: hidden[key] for key in ("lr", "mode", "block", "direction")}
+    references = [Reference(param.detach(), **settings) for param in hidden["params"]]
+    for index, reference in enumerate(references):
+        state = stored["optimizer"]["state"][index]
+        reference.m = state["momentum"].double().numpy()
+        reference.v = state["second_moment"].double().numpy()[:, None]
+    for step in (3, 4):
+        feed(optimizer, [step])
+        for param, reference in zip(hidden["params"], references, strict=True):
+            reference.step(param.grad)
+            assert_follows(param, reference)
+    torch.testing.assert_close(params_of(optimizer)[2:], stored["later"][2:])
 
 
 @pytest.mark.slow

@@ -111,7 +111,7 @@ def test_parameters_are_seeded_by_their_own_first_gradients():
 
 
 @pytest.mark.parametrize(
-    ("settings", "count"), [({}, 2), ({"mode": "adam"}, 5), ({"direction": "whitened"}, 8)], ids=str
+    ("settings", "count"), [({}, 2), ({"mode": "adam"}, 5), ({"direction": "whitened"}, 9)], ids=str
 )
 def test_a_group_takes_a_few_launches_however_many_tensors(settings, count, monkeypatch):
     from stochapprox.optim._kernels.triton import coordinate_programs
@@ -272,7 +272,14 @@ def test_compiles_for_a_gpu_with_wide_loads(capability, tmp_path):
     assert done.returncode == 0, done.stderr
     programs = json.loads(done.stdout)
     steps = {"step_tiles", "pass_over_tiles"}
-    others = {"finish_tensors", "mean_columns", "add_tiles", "advance", "pass_over_groups"}
+    others = {
+        "finish_tensors",
+        "mean_columns",
+        "add_tiles",
+        "advance",
+        "advance_outputs",
+        "pass_over_groups",
+    }
     assert {program["name"] for program in programs} == steps | others
     for program in programs:
         assert program["target"].startswith(f"sm_{capability}")

@@ -28,7 +28,9 @@ from support import (
 )
 from torch import nn
 
-from stochapprox.optim import BCOS, param_groups
+from stochapprox.optim import BCOS, DropInBCOS, param_groups
+from stochapprox.optim._kernels import backends
+from stochapprox.optim._kernels.scratch import Scratch
 from stochapprox.optim._plan import planner
 from stochapprox.optim._rules import orthogonalise
 
@@ -43,7 +45,7 @@ def products(monkeypatch):
     """Choose the dtype of the matrix products, whatever the processor."""
 
     def choose(dtype):
-        monkeypatch.setattr(orthogonalise, "_LEAST_BFLOAT16_PRODUCT", 0)
+        monkeypatch.setattr(orthogonalise, "SMALL_PRODUCT", 0)
         monkeypatch.setattr(orthogonalise, "multiplies_bfloat16", lambda _: dtype == torch.bfloat16)
 
     return choose
@@ -101,6 +103,35 @@ def test_any_shapes_match_the_formulas(shapes):
     check_formulas(shapes + shapes, WHITENED, "cpu", lr=0.05)
 
 
+def orthogonalised(matrix, backend="portable"):
+    iteration = backends.load(backend).plan_orthogonalisation(orthogonalise.MINIMAX, Scratch())
+    return iteration(matrix[None].clone())[0].double()
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(-12, 12))
+def test_the_cpu_kernel_orthogonalises_any_shape_and_size(rows, columns, exponent):
+    matrix = noise((rows, columns), rows) * 10.0**exponent
+    np.testing.assert_allclose(orthogonalised(matrix.float(), "cpu"), minimax(matrix), atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(8, 768), (768, 8), (32, 256), (64, 64)])
+@pytest.mark.parametrize("power", [1, 2, 4])
+def test_bfloat16_keeps_the_bound_when_a_few_directions_dominate(shape, power):
+    """Rounding gives the Gram matrix negative eigenvalues, which a long run of steps amplifies."""
+    sigma = torch.arange(1, min(shape) + 1.0, dtype=torch.float64) ** -power
+    for seed in range(40):
+        u, _, vh = torch.linalg.svd(noise(shape, seed), full_matrices=False)
+        # The polynomial's own bound, and one rounding of the result.
+        bound = 1.52 * (1 + 2.0**-8)
+        assert torch.linalg.matrix_norm(orthogonalised((u * sigma @ vh).bfloat16()), 2) <= bound
+
+
+@pytest.mark.parametrize("shape", [(520, 530), (900, 530)])
+def test_products_by_blocks_give_the_same_iteration(shape):
+    matrix = noise(shape, 0)
+    np.testing.assert_allclose(orthogonalised(matrix), minimax(matrix), atol=1e-10)
+
+
 def test_three_steps_take_the_stated_range_near_one():
     sigma = np.geomspace(0.005, 1, 20_000)
     for a, b, c in MINIMAX:
@@ -114,9 +145,7 @@ def test_three_steps_take_the_stated_range_near_one():
 def test_bfloat16_products_stay_near_the_exact_iteration(shape, decades, size):
     u, _, vh = torch.linalg.svd(noise(shape, 0), full_matrices=False)
     matrix = size * u * torch.logspace(0, -decades, min(shape), dtype=torch.float64) @ vh
-    result = orthogonalise.orthogonalised(matrix.bfloat16()[None], orthogonalise.MINIMAX)[
-        0
-    ].double()
+    result = orthogonalised(matrix.bfloat16())
     exact = torch.from_numpy(minimax(matrix.numpy()))
     assert torch.cosine_similarity(result.flatten(), exact.flatten(), 0) > 0.97
     assert torch.linalg.matrix_norm(result, 2) < 2
@@ -233,6 +262,34 @@ def test_the_units_of_the_loss_do_not_matter(backend, scale):
         groups = [{"params": [parameter((6, 9))], **WHITENED}]
         results.append(params_of(stepped(groups, gradients, backend=backend, eps=0)))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("scale", [2.0**-14, 2.0**-27, 2.0**20])
+@pytest.mark.parametrize("by_groups", [True, False])
+def test_by_default_the_recipes_run_does_not_depend_on_the_scale_of_the_loss(scale, by_groups):
+    results = []
+    for factor in (1, scale):
+        model = nn.Sequential(nn.Embedding(50, 5), *small_model(torch.float64))
+        model[0].weight.data = noise((50, 5), 0)
+        optimizer = (recipe if by_groups else by_names)(model)
+        for step in range(10):
+            optimizer.zero_grad()
+            tokens = (torch.arange(8) + step) ** 2 % 50
+            (factor * nn.functional.cross_entropy(model(tokens), tokens % 3)).backward()
+            optimizer.step()
+        results.append(params_of(optimizer))
+    torch.testing.assert_close(*results, rtol=0, atol=1e-9)
+
+
+def test_groups_and_an_optimizer_that_disagree_on_the_rule_are_refused():
+    model = small_model()
+    with pytest.raises(ValueError, match="pass direction='whitened' to param_groups"):
+        BCOS(param_groups(model), direction="whitened")
+    for direction in ("whitened", "spectral"):
+        with pytest.raises(ValueError, match="DropInBCOS has only AdamW's rule"):
+            DropInBCOS(param_groups(model, direction=direction))
+    with pytest.raises(ValueError, match="factored=True, but DropInBCOS"):
+        DropInBCOS([model[0].weight]).add_param_group({"params": model[2].weight, "factored": True})
 
 
 def test_a_bad_gradient_spoils_no_other_matrix():

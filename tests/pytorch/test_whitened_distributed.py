@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from stochapprox.optim import BCOS, param_groups
-from stochapprox.optim._rules import orthogonalise
+from stochapprox.optim._distributed import owners
 
 pytestmark = pytest.mark.slow
 
@@ -61,18 +61,25 @@ def groups_of(model):
     return param_groups(model, direction="whitened", include="qkv")
 
 
+ORTHOGONALISED = []  # the size of each stack
+
+
+def counted_and_shared_out(work, *arguments, shared_out=owners.shared_out):
+    return shared_out(lambda stack: ORTHOGONALISED.append(len(stack)) or work(stack), *arguments)
+
+
 def train(model, optimizer, steps=range(STEPS)):
     """The weights, and how many matrices this process orthogonalised."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    counter = mock.Mock(wraps=orthogonalise.orthogonalised)
-    with mock.patch.object(orthogonalise, "orthogonalised", counter):
+    ORTHOGONALISED.clear()
+    with mock.patch.object(owners, "shared_out", counted_and_shared_out):
         for step in steps:
             optimizer.zero_grad()
             tokens = ((torch.arange(12) + step) ** 2 // 3 % 7)[rank::size]
             nn.functional.cross_entropy(model(tokens), (tokens * step) % 7).backward()
             optimizer.step()
     weights = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
-    return [p.detach() for p in weights], sum(len(c.args[0]) for c in counter.call_args_list)
+    return [p.detach() for p in weights], sum(ORTHOGONALISED)
 
 
 def with_recipe(model, release=False, **settings):

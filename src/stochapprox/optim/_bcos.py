@@ -126,7 +126,6 @@ class BCOS(FusedUnscaling, Optimizer):
     """
 
     backends_used: tuple[str, ...] = ()
-    _backends_so_far: frozenset[str] = frozenset()  # released gradients step before step()
 
     def __init__(
         self,
@@ -302,7 +301,6 @@ class BCOS(FusedUnscaling, Optimizer):
 
     # Under torch.compile the step stays one fused call, which no change of setting recompiles.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    @torch.no_grad()
     def _step_all_groups(self) -> None:
         grad_scale, found_inf = self._scaler_values()
         release = active_release(self)
@@ -313,17 +311,17 @@ class BCOS(FusedUnscaling, Optimizer):
             )
         self._momentum_setting.update(self.param_groups)
         planner = self._planner_for_now()
-        step = planner.prepare(self.param_groups, self.state)
-        with _interrupts.deferred():
-            self._run(planner, step, grad_scale, found_inf)
-            if release:
-                release._end_step(self)
-            self.backends_used = tuple(sorted(self._backends_so_far))
-            self._backends_so_far = frozenset()
+        with torch.set_grad_enabled(False):
+            step = planner.prepare(self.param_groups, self.state)
+            with _interrupts.Deferred():
+                self._run(planner, step, grad_scale, found_inf)
+                if release:
+                    release._end_step(self)
+                self.backends_used = tuple(sorted(self._backends_so_far))
+                self._backends_so_far.clear()
         if step.new_states and all(map(unseeded, step.new_states.values())):  # a dry run
             self._momentum_setting.hide(self.param_groups)
 
-    @torch.no_grad()
     def _update_one(self, index: int, param: Tensor) -> None:
         self._momentum_setting.update(self.param_groups)
         planner = self._planner_for_now()
@@ -346,12 +344,13 @@ class BCOS(FusedUnscaling, Optimizer):
                     k = ready.k._replace(grad_scale=grad_scale, found_inf=found_inf)
                     ready = ready._replace(k=k)
                 ready.run()
+                self._backends_so_far.add(ready.launch.backend)
         self.state.update(step.new_states)
-        self._backends_so_far |= {ready.launch.backend for ready in step.launches}
 
     def _start_afresh(self) -> None:
         """Copies and pickles carry only settings and state."""
         self._planner = Planner()
+        self._backends_so_far: set[str] = set()  # released gradients step before step()
         self._momentum_setting = MomentumSetting()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

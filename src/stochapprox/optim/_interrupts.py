@@ -1,32 +1,34 @@
 """Ctrl-C waits for the end of a step, so that no step is left half taken."""
 
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
+from typing import Any
+
+from stochapprox.optim._private_apis import plain_signals
 
 
-@contextmanager
-def deferred() -> Iterator[None]:
+class Deferred:
     """A second Ctrl-C does not wait, in case the step hangs on a process that has gone."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield  # no exception can come of it here
-        return
-    frames: list[FrameType | None] = []
 
-    def note(number: int, frame: FrameType | None) -> None:
-        if frames:
-            frames.clear()
-            handler(number, frame)
+    def __enter__(self) -> None:
+        self._frames: list[FrameType | None] = []
+        self._signals = plain_signals()
+        self._handler: Any = self._signals.getsignal(signal.SIGINT)
+        try:
+            if callable(self._handler):
+                self._signals.signal(signal.SIGINT, self._note)
+        except ValueError:  # this is not the main thread, which alone is interrupted
+            self._handler = None
+
+    def __exit__(self, *_: object) -> None:
+        if callable(self._handler):
+            self._signals.signal(signal.SIGINT, self._handler)
+            if self._frames:
+                self._handler(signal.SIGINT, self._frames[0])
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._frames:
+            self._frames.clear()
+            self._handler(number, frame)
         else:
-            frames.append(frame)
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames[0])
+            self._frames.append(frame)

@@ -33,9 +33,8 @@ class MomentumSetting:
         self._last_agreed: dict[int, object] = {}  # by group, the value that both keys last had
 
     def update(self, groups: list[Group], may_show: bool = True) -> None:
-        shows = may_show and not sys.modules.keys().isdisjoint(_READERS)
         for index, group in enumerate(groups):
-            if "beta" not in group or not (shows or _KEY in group):
+            if "beta" not in group or not (_KEY in group or (may_show and _has_reader())):
                 continue
             agreed = self._last_agreed.pop(index, None)
             if _KEY not in group or group[_KEY] == agreed or isinstance(group[_KEY], StoredEcho):
@@ -48,3 +47,7 @@ class MomentumSetting:
         for group in groups:
             if _KEY in group and group[_KEY] is group.get("beta"):
                 del group[_KEY]
+
+
+def _has_reader() -> bool:
+    return not sys.modules.keys().isdisjoint(_READERS)

@@ -1,10 +1,11 @@
-"""Every use of an interface that PyTorch does not promise to keep.
+"""Every use of an interface that PyTorch or Python does not promise to keep.
 
 Each has a slower fallback on public interfaces for when it is gone, which
 tests/pytorch/test_private_apis.py forces.
 """
 
 import ctypes
+import signal
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
@@ -112,6 +113,11 @@ def _gomp_parallel(library: str) -> Any:
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         parallel.restype = None
     return parallel
+
+
+def plain_signals() -> Any:
+    """`signal`, without the wrappers that raise and catch an exception for every handler."""
+    return find("signal", "_signal") or signal
 
 
 def helper_of_clip_grad_norm() -> list[tuple[Any, str]]:

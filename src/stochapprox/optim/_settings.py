@@ -13,8 +13,8 @@ from stochapprox._modes import MODES, Mode, mode_named
 from stochapprox.optim._formats import format_named
 from stochapprox.optim._kernels import backends
 from stochapprox.optim._roles.layout import AXES, MatrixLayout
-from stochapprox.optim._rules.choice import FACTORED_GAIN, HIDDEN_RULES, Structure, rule_for
-from stochapprox.optim._rules.rule import Numbers, Rule
+from stochapprox.optim._rules.choice import FACTORED_GAIN, HIDDEN_RULES, RuleSettings, rule_for
+from stochapprox.optim._rules.rule import Numbers, UpdateRule
 from stochapprox.optim._rules.transformed import CALLABLE, SPECTRAL
 
 Group = dict[str, Any]
@@ -38,7 +38,7 @@ STRUCTURAL_SETTINGS = (
 )  # fmt: skip
 
 
-def read(group: Group, index: int) -> tuple[Structure, Numbers]:
+def read(group: Group, index: int) -> tuple[RuleSettings, Numbers]:
     """The group as it stands now; schedulers and users edit groups between steps."""
     try:
         return read_structure(group), read_numbers(group)
@@ -48,7 +48,9 @@ def read(group: Group, index: int) -> tuple[Structure, Numbers]:
         raise type(error)(f"{error} (parameter group {index})") from None
 
 
-def rules(group: Group, structure: Structure, only: Tensor | None = None) -> dict[Tensor, Rule]:
+def rules(
+    group: Group, structure: RuleSettings, only: Tensor | None = None
+) -> dict[Tensor, UpdateRule]:
     """Of each parameter that has a shape yet, or of `only` one."""
     params = group["params"]
     names = param_names(group) or [""] * len(params)
@@ -78,7 +80,7 @@ def has_hidden_rule(group: Group) -> bool:
     return isinstance(direction, str) and direction in HIDDEN_RULES
 
 
-def read_structure(group: Group) -> Structure:
+def read_structure(group: Group) -> RuleSettings:
     for name, remedy in _FOREIGN_SETTINGS.items():
         if name in group:
             raise ValueError(f"BCOS has no setting {name!r}: {remedy}")
@@ -91,7 +93,7 @@ def read_structure(group: Group) -> Structure:
     direction = _direction(group["direction"], mode)
     gain = _gain(group)
     has_matrices = gain is not None or direction in HIDDEN_RULES
-    return Structure(
+    return RuleSettings(
         mode=mode.name,
         block=_block(group["block"], mode),
         signal_fraction=_signal_fraction(group["signal_fraction"], mode, direction),

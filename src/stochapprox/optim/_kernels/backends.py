@@ -1,5 +1,6 @@
 """What a back end offers, which one can step a parameter, and loading it."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
@@ -12,6 +13,7 @@ from stochapprox.optim._kernels import threads  # noqa: F401 (it must see any la
 from stochapprox.optim._kernels.batch import Batch, Step
 from stochapprox.optim._kernels.matrices import MatrixPasses, Workspace
 from stochapprox.optim._kernels.scratch import Scratch
+from stochapprox.optim._kernels.spec import Iteration
 
 NAMES = ("auto", "cpu", "triton", "portable")
 
@@ -32,6 +34,11 @@ class Backend(Protocol):
         """
 
     def plan_matrices(self, batch: Batch, space: Workspace, scratch: Scratch) -> MatrixPasses: ...
+
+    def plan_orthogonalisation(
+        self, iteration: Iteration, scratch: Scratch
+    ) -> Callable[[Tensor], Tensor]:
+        """Of contiguous stacks (count, rows, columns), in their dtype. It may overwrite them."""
 
     def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
         """From contiguous 8-bit codes, a new float32 tensor."""
@@ -92,5 +99,5 @@ def _triton_obstacle(device: torch.device) -> str | None:
 
 def capturing(device: torch.device) -> bool:
     """Whether work on this device is being recorded in a CUDA graph, rather than run."""
-    is_in_use = device.type == "cuda" and torch.cuda.is_initialized()
+    is_in_use = torch.cuda.is_initialized() and device.type == "cuda"
     return is_in_use and torch.cuda.is_current_stream_capturing()

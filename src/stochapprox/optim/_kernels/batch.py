@@ -28,18 +28,25 @@ class Batch:
     # What `params` are shards, copies or real views of, or else `params` themselves.
     wholes: list[Tensor]
     directions: list[Tensor] = field(default_factory=list)  # of a transformed rule
+    known_addresses: list[int] | None = field(default=None, init=False)  # copies do not keep these
 
     @property
     def written(self) -> list[Tensor]:
         return list(chain(self.params, *self.state.values()))
 
-    def addresses(self, names: Sequence[str]) -> list[int]:
-        """Of every x, then of every g, then of each named state. State that is not kept has 0."""
-        addresses = [*map(Tensor.data_ptr, self.params), *map(Tensor.data_ptr, self.grads)]
-        for name in names:
-            tensors = self.state.get(name)
-            addresses += map(Tensor.data_ptr, tensors) if tensors else [0] * len(self.params)
-        return addresses
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Every x, then every g, and then each state's."""
+        return [*self.params, *self.grads, *chain(*self.state.values())]
+
+    def addresses(self) -> list[int]:
+        """Of `tensors`."""
+        return self.known_addresses or [*map(Tensor.data_ptr, self.tensors)]
+
+    def columns(self, names: Sequence[str]) -> list[int]:
+        """Where x, g and these states are in `tensors`, in whole lists. One not kept is at x's."""
+        held = list(self.state)
+        return [0, 1, *(2 + held.index(name) if name in held else 0 for name in names)]
 
     def dtype_of(self, name: str) -> torch.dtype | None:
         return self.state[name][0].dtype if name in self.state else None

@@ -47,7 +47,7 @@ class Workspace:
     """The matrices of a batch, and the vectors that their passes read and write."""
 
     matrices: list[Matrix]
-    moment_names: tuple[str, str]  # of r and c in the batch's state
+    moment_names: tuple[str, ...]  # of r, c and any v in the batch's state
     corrects_bias: (
         bool  # whether r and c start at zero. If not, a first gradient seeds every average
     )
@@ -77,8 +77,11 @@ class MatrixPasses(ABC):
         """`squares` ← this process's share of the mean of g² over each row and each column."""
 
     @abstractmethod
-    def advance(self) -> None:
-        """Limit any spike in `squares`, average them into r and c, set `scales` and `bounds`."""
+    def advance(self, takes_roots: bool = False) -> None:
+        """Limit any spike in `squares`, average them into r and c, and set `bounds`.
+
+        `scales` ← a and b, or their square roots. The later passes call those a and b too.
+        """
 
     @abstractmethod
     def step_drop_in(self) -> None:
@@ -95,6 +98,10 @@ class MatrixPasses(ABC):
     @abstractmethod
     def measure_directions(self) -> None:
         """As `measure`, of aᵢ·bⱼ·Dᵢⱼ."""
+
+    @abstractmethod
+    def advance_outputs(self) -> None:
+        """Average each output's `squares` over aᵢ² into v, or seed a v of 0. aᵢ ← 1/(√vᵢ + ε)."""
 
     @abstractmethod
     def move(self) -> None:

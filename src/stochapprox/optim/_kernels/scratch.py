@@ -23,7 +23,7 @@ class Scratch:
         memory = self._memory.setdefault((use, device), vector.untyped_storage())
         if memory.nbytes() < max(length, 1) * dtype.itemsize:
             memory.resize_(max(length, 1) * dtype.itemsize)
-        return vector.set_(memory, 0, (length,))
+        return vector.set_(memory, 0, (length,), (1,))
 
     def __enter__(self) -> None:
         for memory, size in self._given_back:

@@ -41,6 +41,25 @@ class Coefficients(NamedTuple):
         return self._replace(beta=0.0, one_minus_beta=1.0, moment_old=0.0, moment_new=1.0)
 
 
+class Iteration(NamedTuple):
+    """Of Newton and Schulz, as `_rules/orthogonalise.py` describes it."""
+
+    steps: tuple[tuple[float, float, float], ...]  # a, b and c
+    # Whether the bound is (Σσ⁸)^⅛, which costs no further product, or else (Σσ²)^½.
+    has_tight_bound: bool
+
+
+# For n ≤ m, a further step takes products worth (2m + n)·n² on X, and 4n³ on A alone.
+OBLONG, LONGEST_RUN = 1.5, 3
+# Of n²m. Up to this, PyTorch's calls take much of the time, and bfloat16's most of all.
+SMALL_PRODUCT = 1 << 22
+
+
+def product_size(rows: int, columns: int) -> int:
+    """n²m, where n fills at least a vector."""
+    return max(min(rows, columns), 16) ** 2 * max(rows, columns)
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of the arithmetic: never less than single precision."""
     return torch.promote_types(dtype, torch.float32)

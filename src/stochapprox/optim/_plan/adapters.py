@@ -24,7 +24,7 @@ from stochapprox.optim._formats.floats import Extent, StateForm
 from stochapprox.optim._kernels import backends
 from stochapprox.optim._kernels.batch import Batch, Step, memory_order, real_view
 from stochapprox.optim._kernels.spec import Coefficients
-from stochapprox.optim._rules.rule import Context, Rule
+from stochapprox.optim._rules.rule import Context, UpdateRule
 
 Plan = Callable[[Batch], Step]
 
@@ -38,7 +38,7 @@ class Route(NamedTuple):
     is_reordered: bool  # such a parameter may be copied, so it must not join a long batch
 
     @staticmethod
-    def of(rule: Rule, backend: str, param: Tensor, grad: Tensor) -> "Route":
+    def of(rule: UpdateRule, backend: str, param: Tensor, grad: Tensor) -> "Route":
         codes = rule.codes
         is_gathered = shards.is_sharded(param) and not (
             rule.takes_shards(param) and (codes is None or shards.holds_whole_rows(param))
@@ -54,8 +54,8 @@ class Route(NamedTuple):
 
 
 def adapted(
-    plan_rule: Callable[[Batch, Context], Step],
-    rule: Rule,
+    plan_rule: Callable[..., Step],
+    rule: UpdateRule,
     route: Route,
     context: Context,
     example: Tensor,
@@ -144,7 +144,7 @@ def _decoded(plan: Plan, codes: Codes, backend: backends.Backend, example: Batch
     return step
 
 
-def _dense(plan: Plan, rule: Rule, forms: dict[str, StateForm], example: Batch) -> Step:
+def _dense(plan: Plan, rule: UpdateRule, forms: dict[str, StateForm], example: Batch) -> Step:
     """A kernel takes each of a parameter's tensors as one stretch of memory, in the same order."""
     ordered = {
         name for name, form in forms.items() if form.extent in (Extent.ELEMENT, Extent.COLUMN)

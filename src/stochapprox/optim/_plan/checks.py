@@ -13,7 +13,7 @@ from stochapprox.optim._kernels import backends
 from stochapprox.optim._kernels.spec import working_dtype
 from stochapprox.optim._plan import trial
 from stochapprox.optim._roles.layout import USE_FSDP2
-from stochapprox.optim._rules.rule import Rule
+from stochapprox.optim._rules.rule import UpdateRule
 from stochapprox.optim._settings import Group, describe_param, has_hidden_rule
 from stochapprox.optim._state import tensors
 from stochapprox.optim._state.tensors import State
@@ -40,7 +40,7 @@ class GroupChecker(NamedTuple):
     group: Group
     position: int  # among the groups
 
-    def rules_and_backends(self) -> set[tuple[Rule, str]]:
+    def rules_and_backends(self) -> set[tuple[UpdateRule, str]]:
         """Check the settings, and the parameters that may take a step."""
         structure, _ = _settings.read(self.group, self.position)
         return {
@@ -49,7 +49,7 @@ class GroupChecker(NamedTuple):
             if param.requires_grad or param.grad is not None
         }
 
-    def backend(self, param: Tensor, rule: Rule) -> str:
+    def backend(self, param: Tensor, rule: UpdateRule) -> str:
         """The back end that will step `param`."""
         self._check_param(param, rule)
         requested: str = self.group["backend"]
@@ -83,7 +83,7 @@ class GroupChecker(NamedTuple):
                 "upgrade, or call step() outside the graph"
             )
 
-    def check_gradient(self, param: Tensor, grad: Tensor, rule: Rule) -> None:
+    def check_gradient(self, param: Tensor, grad: Tensor, rule: UpdateRule) -> None:
         if grad.layout != torch.strided:
             self._check_sparse(param, grad, rule)
         if grad.shape != param.shape or grad.device != param.device:
@@ -94,7 +94,7 @@ class GroupChecker(NamedTuple):
             )
         self._check_memory(param, [param] if grad.is_sparse else [param, grad])
 
-    def state(self, param: Tensor, state: State | None, rule: Rule, backend: str) -> State:
+    def state(self, param: Tensor, state: State | None, rule: UpdateRule, backend: str) -> State:
         if state and not backends.load(backend).COUNTS_STEPS:
             state = tensors.counted_on_host(state)
         if not state or tensors.unseeded(state):
@@ -128,7 +128,7 @@ class GroupChecker(NamedTuple):
             f"{tuple(param.shape)}",
         )
 
-    def _check_sparse(self, param: Tensor, grad: Tensor, rule: Rule) -> None:
+    def _check_sparse(self, param: Tensor, grad: Tensor, rule: UpdateRule) -> None:
         if not (rule.takes_sparse_gradients and grad.is_sparse) or shards.is_sharded(param):
             raise self._error(
                 param,
@@ -146,7 +146,7 @@ class GroupChecker(NamedTuple):
             problem = "has a tensor whose storage has been freed: restore it before step()"
             raise self._error(param, problem, RuntimeError)
 
-    def _check_param(self, param: Tensor, rule: Rule) -> None:
+    def _check_param(self, param: Tensor, rule: UpdateRule) -> None:
         if param.layout != torch.strided:
             raise self._error(param, "is sparse: store it as a dense tensor")
         if param.dtype.to_real() not in _TRAINABLE:

@@ -1,7 +1,6 @@
 """One call of a rule on some parameters, and the quick test that it still fits them."""
 
 from collections.abc import Sequence
-from itertools import chain
 from operator import attrgetter, countOf, itemgetter
 from typing import Any, NamedTuple
 
@@ -13,26 +12,27 @@ from stochapprox.optim._distributed import shards
 from stochapprox.optim._kernels import backends
 from stochapprox.optim._kernels.batch import Batch, Step
 from stochapprox.optim._kernels.spec import Coefficients, working_dtype
-from stochapprox.optim._rules.rule import Rule
+from stochapprox.optim._rules.rule import UpdateRule
 from stochapprox.optim._rules.transformed import Transformed, spectral_directions
 from stochapprox.optim._state import tensors
 from stochapprox.optim._state.tensors import State
 
-_gradient_of, _step_of = attrgetter("grad"), itemgetter("step")
+_gradient_of = attrgetter("grad")
 
 
 class Launch:
     """It holds its parameters, and no gradient or state: users may replace or free those."""
 
     def __init__(
-        self, rule: Rule, backend: str, params: list[Tensor], states: list[State], step: Step
+        self, rule: UpdateRule, backend: str, params: list[Tensor], states: list[State], step: Step
     ) -> None:
         self.rule = rule
         self.backend = backend
         self.params = params
         self.step = step
         self.counts_steps = backends.load(backend).COUNTS_STEPS
-        self._getters = {name: itemgetter(name) for name in rule.state_forms(params[0])}
+        self._names = tuple(rule.state_forms(params[0]))
+        self._entries_of = itemgetter("step", *self._names)
         self._is_sharded = shards.is_sharded(params[0])
         batch = self._gather(states)
         self._is_sparse = batch.grads[0].is_sparse
@@ -63,8 +63,9 @@ class Launch:
 
     def _gather(self, states: list[State]) -> Batch:
         params = self.params
-        state = {name: [*map(getter, states)] for name, getter in self._getters.items()}
-        return Batch(params, [*map(_gradient_of, params)], state, [*map(_step_of, states)], params)
+        steps, *columns = map(list, zip(*map(self._entries_of, states), strict=True))
+        state = dict(zip(self._names, columns, strict=True))
+        return Batch(params, [*map(_gradient_of, params)], state, steps, params)
 
     def _readable(self, batch: Batch) -> Batch:
         if self._converts:
@@ -74,22 +75,23 @@ class Launch:
 
     def _describe(self, batch: Batch) -> tuple[list[Tensor], list[object]]:
         """The tensors to guard, and what a guard cannot see."""
-        guarded = [*batch.params, *chain(*batch.state.values())]
+        guarded = in_memory = batch.tensors
         details: list[object] = []
         if self._is_sparse:
             details += [(x.layout, x.sparse_dim(), x.shape, x.dtype, x.device) for x in batch.grads]
-        else:
-            guarded += batch.grads
-        in_memory = guarded
-        if self._is_sharded:
+            guarded = in_memory = batch.written
+        elif self._is_sharded:
             details += map(shards.layout, guarded)
             in_memory = list(map(shards.local, guarded))
-            guarded += in_memory
-        details.append(countOf(map(Tensor.data_ptr, in_memory), 0))  # it grows if one is freed
+            guarded = guarded + in_memory
+        addresses = [*map(Tensor.data_ptr, in_memory)]
+        details.append(addresses.count(0))  # it grows if a tensor's storage is freed
+        if not (self._is_sparse or self._is_sharded or self._converts):
+            batch.known_addresses = addresses
         return guarded + batch.steps if self.counts_steps else guarded, details
 
 
-def readable(param: Tensor, grad: Tensor, rule: Rule) -> Tensor:
+def readable(param: Tensor, grad: Tensor, rule: UpdateRule) -> Tensor:
     """The gradient in a dtype and a layout that the adapters take. Usually that is itself."""
     if grad.dtype != param.dtype:
         grad = grad.to(working_dtype(param.dtype))
@@ -123,7 +125,8 @@ class ReadyLaunch(NamedTuple):
     def run(self) -> None:
         launch, batch, states, k = self
         if isinstance(launch.rule, Transformed):
-            directions = batch.directions or spectral_directions(self.sources())
+            backend = backends.load(launch.backend)
+            directions = batch.directions or spectral_directions(self.sources(), backend)
             batch.directions = list(map(shards.cut_like, directions, batch.params))
         launch.step(batch, k)
         batch.directions = []
@@ -131,4 +134,4 @@ class ReadyLaunch(NamedTuple):
             for state in states:
                 state["step"] += 1
         # Autograd cannot see a write through an address.
-        torch.autograd.graph.increment_version(batch.written)
+        torch.autograd.graph.increment_version(batch.params)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
-from operator import attrgetter, countOf, is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from stochapprox.optim._kernels.scratch import Scratch
 from stochapprox.optim._plan.adapters import Route, adapted
 from stochapprox.optim._plan.checks import GroupChecker, check_shapes_are_visible
 from stochapprox.optim._plan.launch import Launch, ReadyLaunch, readable
-from stochapprox.optim._rules.rule import Context, Numbers, Rule
+from stochapprox.optim._rules.rule import Context, Numbers, UpdateRule
 from stochapprox.optim._rules.transformed import Transformed
 from stochapprox.optim._settings import STRUCTURAL_SETTINGS, Group
 from stochapprox.optim._state import tensors
@@ -31,8 +31,6 @@ from stochapprox.optim._state.tensors import State
 # The elements of a launch that has temporaries, for each process that shares its work. A CPU gains
 # only on small tensors; a GPU needs many at once.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 20, 1 << 24
-
-_gradient_of = attrgetter("grad")
 
 
 @dataclass(slots=True)
@@ -53,7 +51,7 @@ class _GroupPlan(NamedTuple):
             [*map(group.get, STRUCTURAL_SETTINGS)] == self.settings
             and len(params) == len(self.params)
             and all(map(is_, params, self.params))
-            and countOf(map(type, map(_gradient_of, self.idle)), type(None)) == len(self.idle)
+            and not (self.idle and any(param.grad is not None for param in self.idle))
         )
 
 
@@ -182,7 +180,9 @@ def _snapshot(setting: Any) -> Any:
     return copy(setting) if isinstance(setting, list) else setting
 
 
-def _batches(params: list[Tensor], rule: Rule, route: Route, shares: bool) -> list[list[Tensor]]:
+def _batches(
+    params: list[Tensor], rule: UpdateRule, route: Route, shares: bool
+) -> list[list[Tensor]]:
     """Short enough for any temporaries. Equal shapes come together, to share matrix products."""
     if not (rule.HAS_TEMPORARIES or any(route)):
         return [params]

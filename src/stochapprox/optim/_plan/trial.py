@@ -10,7 +10,7 @@ from stochapprox.optim._kernels.batch import Batch
 from stochapprox.optim._kernels.scratch import Scratch
 from stochapprox.optim._kernels.spec import is_rounded
 from stochapprox.optim._plan.adapters import Route, adapted
-from stochapprox.optim._rules.rule import Context, Numbers, Rule
+from stochapprox.optim._rules.rule import Context, Numbers, UpdateRule
 from stochapprox.optim._state import tensors
 
 # Whole tiles that are aligned for wide loads, and ragged ones that are not.
@@ -31,7 +31,7 @@ class UnverifiedKernelWarning(RuntimeWarning):
     pass
 
 
-def failure(param: Tensor, rule: Rule, warn: bool) -> str | None:
+def failure(param: Tensor, rule: UpdateRule, warn: bool) -> str | None:
     """Why the variant for this parameter and this rule cannot be trusted, or None."""
     variant = param.device, param.dtype, rule.simplest()
     if variant not in _failures:
@@ -57,7 +57,7 @@ def failure(param: Tensor, rule: Rule, warn: bool) -> str | None:
     return reason
 
 
-def _disagreement(device: torch.device, dtype: torch.dtype, rule: Rule) -> str | None:
+def _disagreement(device: torch.device, dtype: torch.dtype, rule: UpdateRule) -> str | None:
     results = [_trial(backend, device, dtype, rule) for backend in ("triton", "portable")]
     # Temporaries may be in bfloat16.
     rounded = rule.HAS_TEMPORARIES or rule.codes or any(is_rounded(x.dtype) for x in results[0])
@@ -70,7 +70,9 @@ def _disagreement(device: torch.device, dtype: torch.dtype, rule: Rule) -> str |
 
 
 @torch.no_grad()
-def _trial(backend: str, device: torch.device, dtype: torch.dtype, rule: Rule) -> list[Tensor]:
+def _trial(
+    backend: str, device: torch.device, dtype: torch.dtype, rule: UpdateRule
+) -> list[Tensor]:
     """The parameters and state after a few steps."""
     generator = torch.Generator("cpu").manual_seed(0)
     context = Context(backends.load(backend), Scratch(), replicated=False)

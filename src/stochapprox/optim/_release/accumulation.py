@@ -19,7 +19,7 @@ from stochapprox.optim._kernels import backends
 from stochapprox.optim._kernels.spec import Coefficients
 from stochapprox.optim._plan.launch import Launch
 from stochapprox.optim._plan.planner import Planner
-from stochapprox.optim._rules.rule import Rule
+from stochapprox.optim._rules.rule import UpdateRule
 from stochapprox.optim._settings import Group
 from stochapprox.optim._state import tensors
 from stochapprox.optim._state.tensors import State
@@ -28,7 +28,7 @@ from stochapprox.optim._state.tensors import State
 _NOISE_STRIDE = 1_000_003
 
 
-def check_can_accumulate(rule: Rule) -> None:
+def check_can_accumulate(rule: UpdateRule) -> None:
     if setting := rule.accumulation_problem():
         raise ValueError(
             f"{setting} needs the whole batch's gradient, which accumulate=True never holds: use "

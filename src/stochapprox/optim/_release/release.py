@@ -204,7 +204,7 @@ class GradientRelease:
                 "released gradients cannot be differentiated: drop create_graph=True"
             )
         shards.wait_for_offload(param)
-        with _interrupts.deferred(), torch.no_grad():
+        with _interrupts.Deferred(), torch.no_grad():
             if self._clips:
                 self._clip(optimizer, param, param.grad)
             if self._accumulator is None:

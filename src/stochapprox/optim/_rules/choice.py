@@ -13,14 +13,20 @@ from stochapprox.optim._roles.layout import MatrixLayout
 from stochapprox.optim._rules.coordinate import Coordinate
 from stochapprox.optim._rules.drop_in import DropIn
 from stochapprox.optim._rules.factored import Factored
-from stochapprox.optim._rules.rule import Rule
+from stochapprox.optim._rules.rule import UpdateRule
 from stochapprox.optim._rules.transformed import Transformed
 from stochapprox.optim._rules.whitened import Whitened
 
 # By `direction`, the rules for hidden matrices. Each makes a recipe: other matrices get the
 # factored rule, and vectors the optimizer's mode.
 HIDDEN_RULES: dict[str, type[Factored]] = {rule.NAME: rule for rule in (Whitened,)}
-RULES: tuple[type[Rule], ...] = (Coordinate, Transformed, DropIn, Factored, *HIDDEN_RULES.values())
+RULES: tuple[type[UpdateRule], ...] = (
+    Coordinate,
+    Transformed,
+    DropIn,
+    Factored,
+    *HIDDEN_RULES.values(),
+)
 
 # On pure noise the factored step is about a quarter of lr, where every other step is about lr.
 FACTORED_GAIN = 4.0
@@ -29,7 +35,7 @@ EMBEDDING_GAIN = 16.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Structure:
+class RuleSettings:
     """The settings of a group that choose its rules, after their checks."""
 
     mode: str
@@ -42,7 +48,9 @@ class Structure:
 
 
 @lru_cache(maxsize=1 << 14)  # a step is planned anew whenever some gradients are absent
-def rule_for(structure: Structure, name: str, shape: torch.Size, dtype: torch.dtype) -> Rule:
+def rule_for(
+    structure: RuleSettings, name: str, shape: torch.Size, dtype: torch.dtype
+) -> UpdateRule:
     """The parameter's name may be empty."""
     storage = structure.storage
     if storage is None or not storage.applies_to(shape):

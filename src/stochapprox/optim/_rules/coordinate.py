@@ -26,11 +26,11 @@ from stochapprox.optim._kernels.spec import (
     working_dtype,
 )
 from stochapprox.optim._private_apis import foreach
-from stochapprox.optim._rules.rule import Context, Numbers, Rule, coefficients_in
+from stochapprox.optim._rules.rule import Context, Numbers, UpdateRule, coefficients_in
 
 
 @dataclass(frozen=True, kw_only=True)
-class Coordinate(Rule):
+class Coordinate(UpdateRule):
     mode_name: str
     block: str | int = "coordinate"
     signal_fraction: bool = False

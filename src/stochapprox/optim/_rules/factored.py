@@ -46,7 +46,7 @@ class Factored(MatrixRule):
     gain: float = 1.0
 
     STATE: ClassVar = {OUTPUT_MOMENT: by_output, INPUT_MOMENT: by_input}
-    MOMENTS = OUTPUT_MOMENT, INPUT_MOMENT
+    MOMENTS: ClassVar[tuple[str, ...]] = OUTPUT_MOMENT, INPUT_MOMENT
     NAME: ClassVar[str] = "factored"  # a subclass's is its `direction`
 
     def plan(self, batch: Batch, context: Context) -> Step:

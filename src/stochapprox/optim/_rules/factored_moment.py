@@ -39,12 +39,14 @@ from stochapprox.optim._kernels.batch import Batch, Step
 from stochapprox.optim._kernels.matrices import Matrix, Workspace
 from stochapprox.optim._kernels.spec import Coefficients, working_dtype
 from stochapprox.optim._roles.layout import MatrixLayout
-from stochapprox.optim._rules.rule import Context, Rule
+from stochapprox.optim._rules.rule import Context, UpdateRule
+
+_ALIGNMENT = 32  # of each stack, in elements. The last bit of a product can depend on it
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixRule(Rule):
-    MOMENTS: ClassVar[tuple[str, str]]  # the names of r and c in its state
+class MatrixRule(UpdateRule):
+    MOMENTS: ClassVar[tuple[str, ...]]  # the names of r and c in its state, and of any v by output
 
     @abstractmethod
     def reading(self, batch: Batch, tensor: int) -> tuple[MatrixLayout, torch.Size]:
@@ -80,15 +82,16 @@ class Matrices:
     ) -> None:
         x, whole = batch.params[0], batch.wholes[0]
         self._sharded = whole if shards.is_sharded(whole) else None
-        self.outputs, inputs = (sum(map(Tensor.numel, batch.state[name])) for name in rule.MOMENTS)
+        outputs, inputs, *_ = (sum(map(Tensor.numel, batch.state[name])) for name in rule.MOMENTS)
         by_shape = defaultdict(list)
-        for matrix, heights in _cut(rule, batch, self.outputs, bool(directions_dtype)):
+        for matrix, heights in _cut(rule, batch, outputs, bool(directions_dtype)):
             by_shape[matrix.rows, matrix.columns, heights].append(matrix)
 
         def vector(use: str, length: int, dtype: torch.dtype | None = None) -> Tensor:
             return context.scratch.vector(use, length, dtype or working_dtype(x.dtype), x.device)
 
         size = sum(map(Tensor.numel, batch.params)) if directions_dtype else 0
+        size += _ALIGNMENT * len(by_shape)
         directions = vector("directions", size, directions_dtype)
         matrices = []
         self.stacks = []
@@ -100,8 +103,9 @@ class Matrices:
             for matrix in alike:
                 matrices.append(matrix._replace(direction_at=start))
                 start += rows * columns
-        self.squares = vector("squares", self.outputs + inputs)
-        self.scales = vector("scales", self.outputs + inputs)
+            start += -start % _ALIGNMENT
+        self.squares = vector("squares", outputs + inputs)
+        self.scales = vector("scales", outputs + inputs)
         vectors = self.squares, self.scales, vector("bounds", len(matrices)), directions
         space = Workspace(matrices, rule.MOMENTS, corrects_bias, *vectors)
         self.passes = context.backend.plan_matrices(batch, space, context.scratch)

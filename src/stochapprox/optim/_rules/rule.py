@@ -37,7 +37,7 @@ class Context(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule(ABC):
+class UpdateRule(ABC):
     """Its fields are all the settings that shape a step. Parameters with equal rules step together.
 
     Its `plan` sees only real and dense tensors of this process, and a momentum that the kernel can
@@ -136,5 +136,5 @@ def coefficients(
 
 
 def coefficients_in(mode: Mode, numbers: Numbers) -> Coefficients:
-    beta2 = mode.resolve_beta2(numbers.beta, numbers.beta2)
+    beta2 = mode.default_beta2(numbers.beta) if numbers.beta2 is None else numbers.beta2
     return coefficients(numbers, beta2, mode.moment_weights(numbers.beta, beta2))

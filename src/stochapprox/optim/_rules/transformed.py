@@ -12,8 +12,10 @@ from torch import Tensor
 
 from stochapprox._modes import MODES
 from stochapprox.optim._distributed import shards
+from stochapprox.optim._kernels.backends import Backend
 from stochapprox.optim._kernels.batch import Batch, Step, real_view
 from stochapprox.optim._kernels.portable.coordinates import advance_momentum, effective_gradients
+from stochapprox.optim._kernels.scratch import Scratch
 from stochapprox.optim._kernels.spec import Coefficients
 from stochapprox.optim._rules import orthogonalise
 from stochapprox.optim._rules.coordinate import Coordinate
@@ -80,8 +82,9 @@ class Transformed(Coordinate):
         return [1]  # the momentum advances outside the kernel
 
 
-def spectral_directions(sources: list[Tensor]) -> list[Tensor]:
+def spectral_directions(sources: list[Tensor], backend: Backend) -> list[Tensor]:
     """Equal shapes share their matrix products."""
+    orthogonalised = backend.plan_orthogonalisation(orthogonalise.MUON, Scratch())
     by_shape = defaultdict(list)
     for source in sources:
         if source.numel():
@@ -89,7 +92,7 @@ def spectral_directions(sources: list[Tensor]) -> list[Tensor]:
     for shape, alike in by_shape.items():
         stack = torch.stack(alike).flatten(start_dim=2)
         dtype = orthogonalise.product_dtype(stack, len(stack[0]), shape[1:].numel())
-        results = orthogonalise.orthogonalised(stack.to(dtype), orthogonalise.MUON)
+        results = orthogonalised(stack.to(dtype).contiguous())
         for source, result in zip(alike, results, strict=True):
             source.copy_(result.view(shape))
     return sources

@@ -21,7 +21,6 @@ arXiv:1802.09568.
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import partial
 from typing import ClassVar
 
 import torch
@@ -29,8 +28,7 @@ from torch import Tensor
 
 from stochapprox.optim._distributed import owners, shards
 from stochapprox.optim._kernels.batch import Batch, Step
-from stochapprox.optim._kernels.spec import Coefficients, negligible
-from stochapprox.optim._private_apis import foreach
+from stochapprox.optim._kernels.spec import Coefficients
 from stochapprox.optim._rules import orthogonalise
 from stochapprox.optim._rules.factored import Factored, by_output
 from stochapprox.optim._rules.factored_moment import Matrices
@@ -43,40 +41,30 @@ DIRECTION_MOMENT = "direction_moment"  # v
 class Whitened(Factored):
     NAME = "whitened"
     STATE: ClassVar = Factored.STATE | {DIRECTION_MOMENT: by_output}
+    MOMENTS = *Factored.MOMENTS, DIRECTION_MOMENT
     HAS_TEMPORARIES = True
 
     def plan(self, batch: Batch, context: Context) -> Step:
         example = batch.wholes[0]
         matrices = Matrices(self, batch, context, self._product_dtype(example))
-        passes, scales = matrices.passes, matrices.scales
-        work = partial(orthogonalise.orthogonalised, iteration=orthogonalise.MINIMAX)
-        stacks = [
-            (directions, owners.shared_out(work, example, heights, context.replicated))
-            for directions, heights in matrices.stacks
-        ]
-        mean_squares = matrices.squares[: matrices.outputs]
-        v = output_scales = scales[: matrices.outputs]  # one turns into the other
-        forms = [moment.shape for moment in batch.state[DIRECTION_MOMENT]]
-        v_by_param = list(map(Tensor.view, v.split([form.numel() for form in forms]), forms))
-        least = negligible(v.dtype) ** 2
+        passes = matrices.passes
+        stacks = []
+        for directions, heights in matrices.stacks:
+            work = context.backend.plan_orthogonalisation(orthogonalise.MINIMAX, context.scratch)
+            stacks.append(
+                (directions, owners.shared_out(work, example, heights, context.replicated))
+            )
 
         def step(batch: Batch, k: Coefficients) -> None:
             passes.begin(batch, k)
             matrices.measure(passes.measure)
-            passes.advance()
-            scales.sqrt_()
-            passes.scale_momentum()
+            passes.advance(takes_roots=True)  # r and c, and from them √a and √b
+            passes.scale_momentum()  # M, and from it W
             for directions, orthogonalised in stacks:
-                directions.copy_(orthogonalised(directions))
-
-            output_scales.fill_(1)
+                if (result := orthogonalised(directions)) is not directions:
+                    directions.copy_(result)
             matrices.measure(passes.measure_directions)
-            foreach.copy_(v_by_param, batch.state[DIRECTION_MOMENT])
-            averaged = (mean_squares - v).mul_(k.moment_new).add_(v)
-            torch.where(v > least, averaged, mean_squares, out=v)
-            v.clamp_min_(least)
-            foreach.copy_(batch.state[DIRECTION_MOMENT], v_by_param)
-            output_scales.sqrt_().add_(k.eps).reciprocal_()
+            passes.advance_outputs()  # v, and from it 1/(√v + ε) in place of √a
             passes.move()
             passes.end()
 

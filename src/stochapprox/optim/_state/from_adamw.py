@@ -10,7 +10,7 @@ from stochapprox._modes import MOMENTUM, SECOND_MOMENT
 from stochapprox.optim._distributed import shards
 from stochapprox.optim._kernels.spec import working_dtype
 from stochapprox.optim._rules.drop_in import DropIn
-from stochapprox.optim._rules.rule import Rule
+from stochapprox.optim._rules.rule import UpdateRule
 from stochapprox.optim._settings import Group
 from stochapprox.optim._state.tensors import State
 
@@ -41,7 +41,7 @@ def mismatch(saved: Mapping[str, Any], param: Tensor) -> str | None:
 
 
 @torch.no_grad()
-def state(saved: Mapping[str, Any], param: Tensor, rule: Rule) -> State:
+def state(saved: Mapping[str, Any], param: Tensor, rule: UpdateRule) -> State:
     """r and c are the means of v: what they would be, had this optimizer seen those gradients."""
     own = {name: value for name, value in saved.items() if name not in _STATE}  # a subclass's
     own |= {"step": int(saved["step"]), MOMENTUM: saved["exp_avg"]}

@@ -14,7 +14,7 @@ from stochapprox.optim._formats.floats import Extent, Floats
 from stochapprox.optim._kernels import backends
 from stochapprox.optim._kernels.batch import memory_order
 from stochapprox.optim._rules.choice import RULES
-from stochapprox.optim._rules.rule import Rule
+from stochapprox.optim._rules.rule import UpdateRule
 
 State = dict[str, Any]
 
@@ -28,7 +28,7 @@ _NAMES = dict.fromkeys(
 
 
 @torch.no_grad()
-def new_state(param: Tensor, rule: Rule) -> State:
+def new_state(param: Tensor, rule: UpdateRule) -> State:
     """Zeros laid out like the parameter. Step 0 means that no gradient has seeded them yet."""
     state: State = {"step": 0}
     for name, (extent, shape, dtype) in rule.state_forms(param).items():
@@ -64,13 +64,13 @@ def counted_on(device: torch.device, state: State) -> State:
     return state | {"step": torch.full((), int(step), device=device)}
 
 
-def momentum_of(state: State, param: Tensor, rule: Rule, backend: backends.Backend) -> Tensor:
+def momentum_of(state: State, param: Tensor, rule: UpdateRule, backend: backends.Backend) -> Tensor:
     """As floats, which may be the state's own."""
     momentum: Tensor = rule.codes.read(state, param, backend) if rule.codes else state[MOMENTUM]
     return momentum
 
 
-def mismatch(state: State, param: Tensor, rule: Rule) -> str | None:
+def mismatch(state: State, param: Tensor, rule: UpdateRule) -> str | None:
     """Why `state` cannot serve `param` under this rule, or None if it can."""
     if problem := rule.problem(param):
         return f"it {problem}"
@@ -99,7 +99,7 @@ def mismatch(state: State, param: Tensor, rule: Rule) -> str | None:
     return None
 
 
-def _as_stored(state: State, param: Tensor, rule: Rule) -> Rule:
+def _as_stored(state: State, param: Tensor, rule: UpdateRule) -> UpdateRule:
     """The rule, with the codes that the state has, or without any: each converts to the others."""
     codes = next((each for each in _CODES if each.holds(state)), None)
     return rule if codes == rule.codes else replace(rule, storage=codes or Floats(param.dtype))
@@ -111,7 +111,7 @@ def _is_count(step: object) -> bool:
     return isinstance(step, int) and step >= 0
 
 
-def matches_layout(state: State, param: Tensor, rule: Rule) -> bool:
+def matches_layout(state: State, param: Tensor, rule: UpdateRule) -> bool:
     """Whether fitting state is still in step with a parameter that may have been converted."""
     if _as_stored(state, param, rule) is not rule:
         return False
@@ -135,7 +135,7 @@ def _laid_out_like(tensor: Tensor, param: Tensor) -> bool:
 
 
 @torch.no_grad()
-def refitted(state: State, param: Tensor, rule: Rule) -> State:
+def refitted(state: State, param: Tensor, rule: UpdateRule) -> State:
     """A copy of fitting state, in the parameter's present device, dtype and layout."""
     fresh = new_state(param, rule)
     state = counted_on_host(state)

@@ -3,8 +3,17 @@
 from stochapprox.optim._kernels.cpu.coordinates import CoordinateStep as plan_coordinates
 from stochapprox.optim._kernels.cpu.eight_bit import decode, encode
 from stochapprox.optim._kernels.cpu.matrices import CPUPasses as plan_matrices
+from stochapprox.optim._kernels.cpu.orthogonalise import Orthogonaliser as plan_orthogonalisation
 
 COUNTS_STEPS = False
 FUSED = True
 
-__all__ = ["COUNTS_STEPS", "FUSED", "decode", "encode", "plan_coordinates", "plan_matrices"]
+__all__ = [
+    "COUNTS_STEPS",
+    "FUSED",
+    "decode",
+    "encode",
+    "plan_coordinates",
+    "plan_matrices",
+    "plan_orthogonalisation",
+]

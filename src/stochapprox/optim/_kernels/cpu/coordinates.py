@@ -1,5 +1,6 @@
 """The modes' steps on the CPU: one pass over every tensor, or two over each block."""
 
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,15 +70,15 @@ class CoordinateStep:
         self._variant = _CoordinateVariant(
             mode.name, Dtypes.of(batch), batch.dtype_of(SECOND_MOMENT), *options
         )
+        self._kernel = cache(partial(jobs.kernel, _write_tile, self._variant))
         self._inputs = jobs.Inputs(batch, (*operands.STATE_NAMES, SECOND_MOMENT, SIGNAL))
         self._tiles, self._tensors = (jobs.Job(each, self._inputs) for each in (tiles, by_tensor))
         self._tile_sums = np.zeros((len(tiles), 2))  # Σg² and Σm′², for the signal fraction
-        self._buffers = [self._tile_sums.ctypes.data]
+        self._buffers = [self._tile_sums.ctypes.data] + [0] * (jobs.BUFFER_COUNT - 1)
 
     def __call__(self, batch: Batch, k: Coefficients) -> None:
         self._inputs.set(batch, k, self._buffers)
-        kernel = jobs.kernel(_write_tile, self._variant, k.adjusts_gradient)
-        self._tiles.run(kernel, self._inputs.threads)
+        self._tiles.run(self._kernel(k.adjusts_gradient), self._inputs.threads)
         if self._variant.has_signal:
             self._tensors.run(jobs.kernel(_write_signal, self._variant.dtypes.x), 1)
 
@@ -100,10 +101,10 @@ def _terms(mode: Mode, at: Elements, k: Any) -> tuple[Value, Value, Value]:
     raise NotImplementedError(f"the CPU kernel lacks the arithmetic of mode {mode.name!r}")
 
 
-def _step_size(mode: Mode, momentum_rms: Value, moment: Value, k: Any, floor: float) -> Value:
+def _step_size(mode: Mode, momentum_rms: Value, moment: Value, k: Any, floor: float) -> Any:
     if mode.code == KernelCode.RATIO:
-        return k.lr * (momentum_rms / ir.at_least(moment + k.eps * k.eps, floor**2))
-    return k.lr / ir.at_least(ir.sqrt(moment) + k.eps, floor)
+        return k.lr * (momentum_rms / ir.floored(moment + k.eps * k.eps, floor**2))
+    return k.lr / ir.floored(ir.sqrt(moment) + k.eps, floor)
 
 
 def _write_tile(task: jobs.Task, variant: _CoordinateVariant, adjusts: bool) -> None:
@@ -133,16 +134,22 @@ def _write_coordinates(
 ) -> list[Value]:
     """Returns Σg² and Σm′², as `_write_blocks` does."""
     sums = [ir.Variable(tensor.zeros()) for _ in range(2)]
-    for span in tensor.spans(tile.start, tile.stop - tile.start):
-        at = Elements(tensor, span)
+
+    def find(at: Elements) -> tuple[Value, Value]:
+        at.prefetch()
         momentum, direction, moment = _terms(mode, at, k)
         if v_dtype:
-            moment = multiply_add(k.moment_old, widened(v[span], v_dtype), k.moment_new * moment)
-            v[span] = rounded(moment, v_dtype, at.noise)
-        at.move(_step_size(mode, abs(momentum), moment, k, tensor.dtypes.floor) * direction)
-        at.store_momentum(momentum)
+            moment = multiply_add(k.moment_old, widened(v[at.span], v_dtype), k.moment_new * moment)
+            v[at.span] = rounded(moment, v_dtype, at.noise)
         for total, term in zip(sums, (at.grad, momentum), strict=True):
             total.value = multiply_add(term, term, total.value)
+        return momentum, _step_size(mode, abs(momentum), moment, k, tensor.dtypes.floor) * direction
+
+    def store(at: Elements, momentum: Value, step: Value) -> None:
+        at.move(step)
+        at.store_momentum(momentum)
+
+    tensor.in_two_stages(tile.start, tile.stop - tile.start, find, store)
     return [total.value.total().to(DOUBLE) for total in sums]
 
 
@@ -164,8 +171,7 @@ def _write_blocks(
         size = _step_size(
             mode, ir.sqrt(momentum_sum / count).to(number), moment, k, tensor.dtypes.floor
         )
-        for span in tensor.spans(start, stop - start):
-            at = Elements(tensor, span)
+        for at in tensor.each(start, stop - start):
             momentum, direction, _ = _terms(mode, at, k)
             at.move(size * direction)
             at.store_momentum(momentum)
@@ -177,8 +183,8 @@ def _block_sums(mode: Mode, tensor: Operands, start: Value, stop: Value, k: Any)
     totals = [ir.Variable(ir.constant(0, DOUBLE)) for _ in range(3)]
     for first in ir.each(start, stop, _SUMMED_AT_A_TIME):
         sums = [ir.Variable(tensor.zeros()) for _ in totals]
-        for span in tensor.spans(first, ir.at_most(stop - first, _SUMMED_AT_A_TIME)):
-            at = Elements(tensor, span)
+        for at in tensor.each(first, ir.at_most(stop - first, _SUMMED_AT_A_TIME)):
+            at.prefetch()
             momentum, _, square = _terms(mode, at, k)
             for own, term in zip(
                 sums, (at.grad * at.grad, momentum * momentum, square), strict=True

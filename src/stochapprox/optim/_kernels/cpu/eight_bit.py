@@ -33,21 +33,25 @@ def decoded(codes: Value, scale: Value) -> Value:
     return (ir.multiply_add(u, unit, -unit).view(INT) | (signed & _SIGN_BIT)).view(FLOAT)
 
 
-def encoded(values: Value, counter: Value) -> tuple[Value, Value]:
-    """The codes and the scale of a group, given the noise counter of its first element."""
-    sizes = abs(values)
+def scaling(values: Value) -> tuple[Value, Value]:
+    """A group's stored scale s, and the factor SPAN / s."""
     # Floats that are not negative have the order of their bits, with NaN last.
-    largest = sizes.view(INT).reduced(ir.at_least)
+    largest = abs(values).view(INT).reduced(ir.at_least)
     scale = ((largest + BFLOAT16_DROPS) >> 16).to(SHORT)
-    u = ir.multiply_add(sizes, SPAN / ir.at_least(widened(scale, torch.bfloat16), LEAST_SCALE), 1)
+    return scale, SPAN / ir.at_least(widened(scale, torch.bfloat16), LEAST_SCALE)
+
+
+def encoded(values: Value, factor: Value, counter: Value) -> Value:
+    """A group's codes, given the noise counter of its first element."""
+    u = ir.multiply_add(abs(values), factor, 1)
     # In the upper half of 32 bits, the sum is taken modulo 2¹⁶ for nothing.
     slope, intercept = (hashed(each) << NOISE_BITS for each in (counter, counter + POSITION_STRIDE))
     noise = (slope * ir.lane_numbers(GROUP) + intercept) >> (32 - DROPPED_BITS)
     size_codes = (u.view(INT) + noise - BITS_OF_ONE) >> DROPPED_BITS
-    return ir.where(values.view(INT) < 0, -size_codes, size_codes).to(BYTE), scale
+    return ir.where(values.view(INT) < 0, -size_codes, size_codes).to(BYTE)
 
 
-class _Rows(NamedTuple):
+class _CodedRows(NamedTuple):
     """A task of a pass over one tensor, for the steps that cannot read codes themselves."""
 
     codes: int
@@ -60,7 +64,7 @@ class _Rows(NamedTuple):
 
 
 def _write_pass(task: jobs.Task, encodes: bool) -> None:
-    rows = task.read(_Rows)
+    rows = task.read(_CodedRows)
     groups = (rows.length + (GROUP - 1)) // GROUP
     for row in ir.each(rows.first, rows.stop):
         start = row * rows.length
@@ -71,7 +75,8 @@ def _write_pass(task: jobs.Task, encodes: bool) -> None:
             group = span.start // GROUP
             if encodes:
                 counter = (rows.counter + (start + span.start) * POSITION_STRIDE).to(INT)
-                codes[span], scales[group] = encoded(values[span], counter)
+                scales[group], factor = scaling(values[span])
+                codes[span] = encoded(values[span], factor, counter)
             else:
                 values[span] = decoded(codes[span], scales[group])
 

@@ -5,10 +5,10 @@ when it runs. Vectors are explicit, and each processor cuts them to its own widt
 reordered or fused unless it says so, so an element gets the same result wherever it lies.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -16,8 +16,9 @@ from numba.core import cgutils
 FLOAT, DOUBLE, HALF = ir.FloatType(), ir.DoubleType(), ir.HalfType()
 BYTE, SHORT, INT, LONG = map(ir.IntType, (8, 16, 32, 64))
 
+CACHE_LINE, _PREFETCH_DISTANCE = 64, 2048  # bytes
+
 BUILDER: ContextVar[Any] = ContextVar("builder")  # of the kernel that is being compiled
-Fields = TypeVar("Fields", bound=tuple[Any, ...])
 
 
 def _operator(of_floats: str, of_integers: str, reflected: bool = False) -> Callable[..., "Value"]:
@@ -91,8 +92,7 @@ class Value:
             return Value(builder.extract_element(self.llvm, INT(0)))
         assert self.lanes
         half = self.lanes // 2
-        picks = (ir.Constant(_type(INT, half), list(range(at, at + half))) for at in (0, half))
-        low, high = (Value(builder.shuffle_vector(self.llvm, self.llvm, pick)) for pick in picks)
+        low, high = (shuffled(self, self, range(at, at + half)) for at in (0, half))
         return combine(low, high).reduced(combine)
 
     def total(self) -> "Value":
@@ -197,6 +197,32 @@ def clip(value: Value, size: Operand) -> Value:
     return at_most(at_least(value, -size), size)
 
 
+# Floats of one sign have the order of their bits. These two compare those, which leaves the units
+# that multiply free.
+
+
+def floored(size: Value, least: float) -> Value:
+    """`at_least`, of a value that is not negative."""
+    return _function("umax", _bits(size), _bits(constant(least, size.kind))).view(size.kind)
+
+
+def saturated(value: Value, size: float) -> Value:
+    """`clip`, but that infinity and NaN become NaN."""
+    bits = _function("smin", _bits(value), _bits(constant(size, value.kind)))
+    bits = _function("umin", bits, _bits(constant(-size, value.kind)))
+    return multiply_add(value, 0, bits.view(value.kind))
+
+
+def _bits(value: Value) -> Value:
+    return value.view(ir.IntType(8 * _bytes(value.kind)))
+
+
+def shuffled(first: Value, second: Value, places: Sequence[int]) -> Value:
+    """Those lanes of the two vectors, laid end to end."""
+    picks = ir.Constant(_type(INT, len(places)), list(places))
+    return Value(BUILDER.get().shuffle_vector(first.llvm, second.llvm, picks))
+
+
 class Variable:
     """What a loop carries from one round to the next."""
 
@@ -261,6 +287,35 @@ def spans(start: Value | int, length: Value, lanes: int, ragged: bool = True) ->
             yield Span(whole + start, lanes, lane_numbers(lanes) < (length - whole).to(INT))
 
 
+def in_two_stages(
+    head: Span,
+    length: Value,
+    first: Callable[[Span], Sequence[Value]],
+    second: Callable[..., None],
+    ragged: bool,
+) -> None:
+    """`second(span, *first(span))` for the `spans` from `head`, with `first` running a span ahead.
+
+    A processor overlaps too few rounds of a loop to hide a root and a quotient. Here each round has
+    two chains of half the length, which do not wait for each other.
+    """
+    start, lanes, _ = head
+    whole = length & -lanes
+    with when(whole > 0):
+        carried = [Variable(value) for value in first(head)]
+        last = start + (whole - lanes)
+        for at in each(start, last, lanes):
+            ready = [variable.value for variable in carried]
+            for variable, value in zip(carried, first(Span(at + lanes, lanes)), strict=True):
+                variable.value = value
+            second(Span(at, lanes), *ready)
+        second(Span(last, lanes), *(variable.value for variable in carried))
+    if ragged:
+        with when(whole < length):
+            rest = Span(whole + start, lanes, lane_numbers(lanes) < (length - whole).to(INT))
+            second(rest, *first(rest))
+
+
 class Array:
     """Memory at an address. An index reads or writes one number, and a `Span` a vector."""
 
@@ -299,7 +354,23 @@ class Array:
             name = f"llvm.masked.store.{_suffix(vector.type)}.p0"
             call(name, ir.VoidType(), vector, place, INT(size), at.mask.llvm)
 
-    def record(self, fields: type[Fields], index: Value | int) -> Any:
+    def prefetch(self, span: Span) -> None:
+        """Ask for what a later round of the loop will read. Any address is harmless."""
+        size = _bytes(self.kind)
+        for line in range(0, span.lanes, max(CACHE_LINE // size, 1)):
+            place = self.pointer(span.start + (line + _PREFETCH_DISTANCE // size))
+            bytes_ = BUILDER.get().bitcast(place, cgutils.voidptr_t)
+            call("llvm.prefetch.p0", ir.VoidType(), bytes_, INT(0), INT(3), INT(1))
+
+    def record(self, fields: type[Any], index: Value | int) -> Any:
         """That row of a table whose columns are the fields of a named tuple."""
-        count = len(fields._fields)  # type: ignore[attr-defined]
+        count = len(fields._fields)
         return fields(*(self[index * count + column] for column in range(count)))
+
+
+def table(rows: Sequence[Sequence[float]], kind: Any) -> Array:
+    """Constants, row after row."""
+    builder = BUILDER.get()
+    numbers = [kind(number) for row in rows for number in row]
+    memory = cgutils.global_constant(builder, "table", ir.Constant.literal_array(numbers))
+    return Array(Value(builder.ptrtoint(memory, LONG)), kind)

@@ -24,9 +24,9 @@ from stochapprox.optim._kernels.spec import Coefficients
 TILE = 1 << 15
 _LONG_TILE = 1 << 18  # for a tensor that has at least four
 
-_NEXT_TASK, _TASK_COUNT, _TASKS, _INPUTS, _TENSOR_COUNT = range(5)  # a job is these integers
+_NEXT_TASK, _TASK_COUNT, _TASKS, _INPUTS, _COLUMNS = range(5)  # a job's integers. The last repeats
 _COEFFICIENT_COUNT = Coefficients._fields.index("grad_scale")
-_BUFFER_COUNT = 6
+BUFFER_COUNT = 6
 
 
 def tile_length(size: int) -> int:
@@ -37,9 +37,9 @@ class Inputs:
     """The memory that holds what a step may change: coefficients, addresses and step counts."""
 
     def __init__(self, batch: Batch, state_names: Sequence[str]) -> None:
-        self.state_names = state_names
         self.tensor_count = len(batch.params)
-        integers = _BUFFER_COUNT + (3 + len(state_names)) * self.tensor_count
+        self.columns = [column * self.tensor_count for column in batch.columns(state_names)]
+        integers = BUFFER_COUNT + self.tensor_count + len(batch.tensors)
         self._layout = struct.Struct(f"{_COEFFICIENT_COUNT}d{integers}q")
         self.memory = (ctypes.c_char * self._layout.size)()
         self._lengths = [param.nbytes for param in batch.params]
@@ -49,13 +49,10 @@ class Inputs:
         self.threads = 1
 
     def set(self, batch: Batch, k: Coefficients, buffers: Sequence[int]) -> None:
-        """`buffers` are the addresses of working memory."""
-        addresses = batch.addresses(self.state_names)
-        unused = [0] * (_BUFFER_COUNT - len(buffers))
+        """`buffers` are the six addresses of working memory, or zeros."""
+        addresses = batch.addresses()
         numbers = k[:_COEFFICIENT_COUNT]
-        self._layout.pack_into(
-            self.memory, 0, *numbers, *buffers, *unused, *batch.steps, *addresses
-        )
+        self._layout.pack_into(self.memory, 0, *numbers, *buffers, *batch.steps, *addresses)
         self.threads = torch.get_num_threads() if self._may_share else 1
         if self.threads > 1 and self._params_overlap(addresses[: self.tensor_count]):
             self.threads = 1  # they then take their steps in turn, as in AdamW
@@ -73,8 +70,11 @@ class Job:
 
     def __init__(self, tasks: Sequence[Sequence[int]], inputs: Inputs | None = None) -> None:
         self._tasks = np.array(tasks, np.int64)
-        given = (ctypes.addressof(inputs.memory), inputs.tensor_count) if inputs else (0, 0)
-        self._header = (ctypes.c_int64 * 5)(0, len(tasks), self._tasks.ctypes.data, *given)
+        header = [0, len(tasks), self._tasks.ctypes.data]
+        if inputs:  # its addresses follow its step counts
+            header.append(ctypes.addressof(inputs.memory))
+            header += [BUFFER_COUNT + inputs.tensor_count + start for start in inputs.columns]
+        self._header = (ctypes.c_int64 * max(len(header), _COLUMNS))(*header)
         self._address = ctypes.addressof(self._header)
 
     def run(self, kernel: Any, thread_count: int) -> None:
@@ -103,11 +103,11 @@ class Task:
         return ir.Array(self._integers[index], kind)
 
     def steps(self, tensor: ir.Value) -> ir.Value:
-        return self._integers[tensor + _BUFFER_COUNT]
+        return self._integers[tensor + BUFFER_COUNT]
 
     def address(self, column: int, tensor: ir.Value) -> ir.Value:
         """The columns are x, g, and then the named state."""
-        return self._integers[self._header[_TENSOR_COUNT] * (column + 1) + tensor + _BUFFER_COUNT]
+        return self._integers[self._header[_COLUMNS + column] + tensor]
 
 
 @cache
@@ -124,4 +124,5 @@ def kernel(write_task: Callable[..., None], *variant: Any) -> Any:
         for index in ir.repeat(claim, header[_TASK_COUNT]):
             write_task(Task(header, index), *variant)
 
-    return c_function(write)
+    parts = (f"{x.__module__}.{x.__name__}" if callable(x) else x for x in (write_task, *variant))
+    return c_function(write, repr(list(parts)))

@@ -1,6 +1,7 @@
 """`MatrixPasses` on the CPU: each pass is a call or two, however many matrices there are."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,9 @@ class CPUPasses(MatrixPasses):
             rows, columns = matrix.rows, matrix.columns
             height = max(jobs.tile_length(rows * columns) // columns, _MIN_TILE_ROWS)
             starts = range(0, rows, height)
-            matrices.append(kernels.Rows(index, 0, rows, sums_at, len(starts)))
+            matrices.append(kernels.RowTile(index, 0, rows, sums_at, len(starts)))
             for first in starts:
-                tiles.append(kernels.Rows(index, first, min(first + height, rows), sums_at))
+                tiles.append(kernels.RowTile(index, first, min(first + height, rows), sums_at))
                 sums_at += columns
             sums_at += -sums_at % _CACHE_LINE
         column_sums = scratch.vector("sums", sums_at, space.squares.dtype, space.squares.device)
@@ -37,12 +38,20 @@ class CPUPasses(MatrixPasses):
         self._inputs = jobs.Inputs(batch, (*operands.STATE_NAMES, *space.moment_names))
         self._tiles, self._matrices = (jobs.Job(each, self._inputs) for each in (tiles, matrices))
         dtypes = operands.Dtypes.of(batch)
-        self._variant = kernels.MatrixVariant(dtypes, space.directions.dtype, space.corrects_bias)
+        variant = kernels.MatrixVariant(dtypes, space.directions.dtype, space.corrects_bias)
         # For the passes that read only vectors, one kernel serves all that share an arithmetic.
         number = space.squares.dtype
-        self._of_vectors = self._variant._replace(
+        of_vectors = variant._replace(
             dtypes=operands.Dtypes(number, number, None), directions=number
         )
+
+        @cache
+        def kernel(write_pass: Callable[[Any], None], by_tile: bool, adjusts: bool) -> Any:
+            return jobs.kernel(
+                kernels.write, write_pass, variant if by_tile else of_vectors, adjusts
+            )
+
+        self._kernel = kernel
         self._adjusts = False
 
     def begin(self, batch: Batch, k: Coefficients) -> None:
@@ -56,8 +65,11 @@ class CPUPasses(MatrixPasses):
         self._by_tile(kernels.measure)
         self._by_matrix(kernels.add_tiles)
 
-    def advance(self) -> None:
-        self._by_matrix(kernels.advance)
+    def advance(self, takes_roots: bool = False) -> None:
+        self._by_matrix(kernels.advance_with_roots if takes_roots else kernels.advance)
+
+    def advance_outputs(self) -> None:
+        self._by_matrix(kernels.advance_outputs)
 
     def step_drop_in(self) -> None:
         self._by_tile(kernels.step_drop_in)
@@ -77,8 +89,7 @@ class CPUPasses(MatrixPasses):
         self._by_tile(kernels.move)
 
     def _by_tile(self, write_pass: Callable[[Any], None]) -> None:
-        kernel = jobs.kernel(kernels.write, write_pass, self._variant, self._adjusts)
-        self._tiles.run(kernel, self._inputs.threads)
+        self._tiles.run(self._kernel(write_pass, True, self._adjusts), self._inputs.threads)
 
     def _by_matrix(self, write_pass: Callable[[Any], None]) -> None:
-        self._matrices.run(jobs.kernel(kernels.write, write_pass, self._of_vectors, False), 1)
+        self._matrices.run(self._kernel(write_pass, False, False), 1)

@@ -1,6 +1,7 @@
 """The kernels of the CPU's `MatrixPasses`. Most take a tile of whole rows as their task."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from stochapprox.optim._kernels.matrices import (
 )
 
 MATRICES, SQUARES, SCALES, BOUNDS, DIRECTIONS, COLUMN_SUMS = range(6)  # the buffers of `Inputs`
-_R, _C = operands.OWN_COLUMNS, operands.OWN_COLUMNS + 1
+_R, _C, _V = range(operands.OWN_COLUMNS, operands.OWN_COLUMNS + 3)
 
 
 class MatrixVariant(NamedTuple):
@@ -25,7 +26,7 @@ class MatrixVariant(NamedTuple):
     corrects_bias: bool
 
 
-class Rows(NamedTuple):
+class RowTile(NamedTuple):
     """A task: some rows of a matrix, or all. Each tile has its own sums for the columns."""
 
     matrix: int
@@ -41,7 +42,7 @@ class _Work:
     def __init__(self, task: jobs.Task, variant: MatrixVariant, adjusts: bool) -> None:
         self.task, self.variant = task, variant
         self.number = number = variant.dtypes.number
-        self.rows = rows = task.read(Rows)
+        self.rows = rows = task.read(RowTile)
         self.matrix = matrix = task.buffer(MATRICES, ir.LONG).record(Matrix, rows.matrix)
         self.steps = task.steps(matrix.tensor)
         seeds = not variant.corrects_bias
@@ -62,17 +63,19 @@ class _Work:
     def each_row(self) -> Iterator[Value]:
         return ir.each(self.rows.first, self.rows.stop)
 
+    def stretch(self, row: Value) -> tuple[Value, Value]:
+        return self.matrix.start + row * self.matrix.row_stride, self.matrix.columns
+
     def across(self, row: Value) -> Iterator[tuple[ir.Span, Elements]]:
         """A loop over a row's columns."""
-        start = self.matrix.start + row * self.matrix.row_stride
-        for columns in self.tensor.spans(0, self.matrix.columns):
-            yield columns, Elements(self.tensor, columns.after(start))
+        for at in self.tensor.each(*self.stretch(row)):
+            yield at.columns, at
 
     def measured_rows(self) -> Iterator[tuple[Value, Callable[[ir.Span, Value], None]]]:
         """A loop over the rows, with a function that adds squares to a row's and columns' sums."""
         for columns in ir.spans(0, self.matrix.columns, LANES):
             self.column_sums[columns] = ir.constant(0, self.number)
-        width = self.matrix.columns.to(self.number)
+        per_column = 1 / self.matrix.columns.to(self.number)
         row_sum = ir.Variable(self.tensor.zeros())
 
         def add(columns: ir.Span, squares: Value) -> None:
@@ -82,7 +85,7 @@ class _Work:
         for row in self.each_row():
             row_sum.value = self.tensor.zeros()
             yield row, add
-            self.squares[self.matrix.rows_at + row] = row_sum.value.total() / width
+            self.squares[self.matrix.rows_at + row] = row_sum.value.total() * per_column
 
     def scaling(self, row: Value) -> Callable[[ir.Span, Value], Value]:
         row_scale = self._row_scales[row]
@@ -105,9 +108,6 @@ class _Work:
         for span in ir.spans(0, length, LANES):
             result.value = combine(result.value, vector[span])
         return result.value.reduced(combine)
-
-    def root_plus(self, moment: Value, eps: Value) -> Value:
-        return ir.at_least(ir.sqrt(moment) + eps, self.variant.dtypes.floor)
 
     def mean_of_c(self) -> Value:
         inputs = self.matrix.inputs
@@ -177,23 +177,29 @@ def step_drop_in(work: _Work) -> None:
     rate, eps = (exact.lr * of_lr).to(work.number), (exact.eps * of_eps).to(work.number)
     longest_step = (MAX_FACTORED_STEP / of_lr).to(work.number)
     longest_momentum = (MAX_FACTORED_MOMENTUM / of_lr).to(work.number)
-    mean = work.mean_of_c()
+    old_per_mean = k.moment_old / work.mean_of_c()
     r = work.r.after(work.matrix.rows_at - work.matrix.outputs_at)
+
+    def find(row_weight: Value, add: Callable[..., None], at: Elements) -> list[Value]:
+        at.prefetch()
+        new_term = k.one_minus_beta * at.grad
+        momentum = multiply_add(k.beta, at.previous, new_term)
+        square = at.grad * at.grad
+        add(at.columns, square)
+        root = ir.sqrt(multiply_add(k.moment_new, square, row_weight * work.c[at.columns]))
+        return [momentum, multiply_add(k.beta, momentum, new_term), root]
+
+    def store(at: Elements, momentum: Value, nesterov: Value, root: Value) -> None:
+        divisor = ir.floored(root + eps, work.variant.dtypes.floor)
+        at.move(rate * ir.clip(nesterov / divisor, longest_step))
+        at.store_momentum(ir.clip(momentum, longest_momentum * divisor))
+
     for row, add in work.measured_rows():
-        row_weight = k.moment_old * (r[row] / mean)
-        for columns, at in work.across(row):
-            new_term = k.one_minus_beta * at.grad
-            momentum = multiply_add(k.beta, at.previous, new_term)
-            nesterov = multiply_add(k.beta, momentum, new_term)
-            square = at.grad * at.grad
-            moment = multiply_add(row_weight, work.c[columns], k.moment_new * square)
-            divisor = work.root_plus(moment, eps)
-            add(columns, square)
-            at.move(rate * ir.clip(nesterov / divisor, longest_step))
-            at.store_momentum(ir.clip(momentum, longest_momentum * divisor))
+        in_this_row = partial(find, r[row] * old_per_mean, add)
+        work.tensor.in_two_stages(*work.stretch(row), in_this_row, store)
 
 
-def advance(work: _Work) -> None:
+def advance(work: _Work, takes_roots: bool = False) -> None:
     matrix, k, number = work.matrix, work.k, work.number
     by_output, by_input = (
         work.squares.after(matrix.outputs_at),
@@ -212,9 +218,26 @@ def advance(work: _Work) -> None:
             moments[span] = multiply_add(k.moment_old, moments[span], new_term)
     mean = work.mean_of_c()
     for span in ir.spans(0, matrix.outputs, LANES):
-        work.scales[span.after(matrix.outputs_at)] = 1 / work.root_plus(work.r[span], k.eps)
+        a = 1 / ir.floored(ir.sqrt(work.r[span]) + k.eps, work.variant.dtypes.floor)
+        work.scales[span.after(matrix.outputs_at)] = ir.sqrt(a) if takes_roots else a
     for span in ir.spans(0, matrix.inputs, LANES):
-        work.scales[span.after(matrix.inputs_at)] = 1 / ir.sqrt(work.c[span] / mean + INPUT_DAMPING)
+        b = 1 / ir.sqrt(work.c[span] / mean + INPUT_DAMPING)
+        work.scales[span.after(matrix.inputs_at)] = ir.sqrt(b) if takes_roots else b
+
+
+def advance_with_roots(work: _Work) -> None:
+    advance(work, takes_roots=True)
+
+
+def advance_outputs(work: _Work) -> None:
+    matrix, k, least = work.matrix, work.k, work.variant.dtypes.floor**2
+    v = ir.Array(work.task.address(_V, matrix.tensor), work.number).after(matrix.r_at)
+    for span in ir.spans(0, matrix.outputs, LANES):
+        own = span.after(matrix.outputs_at)
+        squares = work.squares[own] / (work.scales[own] * work.scales[own])
+        averaged = multiply_add(k.moment_old, v[span], k.moment_new * squares)
+        moment = v[span] = ir.at_least(ir.where(v[span] > least, averaged, squares), least)
+        work.scales[own] = 1 / (ir.sqrt(moment) + k.eps)
 
 
 def _spike_limit(work: _Work, by_output: ir.Array, by_input: ir.Array) -> Value:
@@ -233,7 +256,7 @@ def _spike_limit(work: _Work, by_output: ir.Array, by_input: ir.Array) -> Value:
         outputs.to(number) * work.fold(by_input, inputs, ir.at_least),
     )
 
-    def limit_for(usual: Value) -> Value:
+    def limit_for(usual: Value) -> Any:
         return (
             SPIKE_TOTALS * (outputs * inputs).to(number) * usual + SPIKE_ENTRIES * largest / weight
         )

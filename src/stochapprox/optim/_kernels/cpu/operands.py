@@ -1,5 +1,6 @@
 """What every CPU kernel does with a parameter: read x, g and m, and write x and m."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from stochapprox.optim._kernels.spec import (
     working_dtype,
 )
 
-# Every kernel's `Inputs` begin with these columns. Its own two follow.
+# Every kernel's `Inputs` begin with these columns. Its own follow.
 STATE_NAMES = (MOMENTUM, MOMENTUM_SCALE)
 _PARAM, _GRAD, _MOMENTUM, _MOMENTUM_SCALE, OWN_COLUMNS = range(5)
 LANES = 16
@@ -50,7 +51,7 @@ def coefficients(task: jobs.Task, steps: Value, seeds: bool) -> Any:
     if not seeds:
         return k
     pairs = zip(k.seeding(), k, strict=True)
-    chosen = [
+    chosen: list[Any] = [
         now if first is now else ir.where(steps.equals(0), first, now) for first, now in pairs
     ]
     return Coefficients(*chosen)
@@ -64,7 +65,7 @@ def bias_corrections(k: Any, terms_in_d: Value, terms_in_v: Value) -> tuple[Valu
 
 
 def narrowed(k: Any, number: Any) -> Any:
-    return Coefficients(*(each.to(number) if isinstance(each, Value) else each for each in k))
+    return k._make(each.to(number) if isinstance(each, Value) else each for each in k)
 
 
 class Operands:
@@ -84,10 +85,24 @@ class Operands:
         self.shrink = (1 - k.lr * k.decoupled_decay).to(dtypes.number)
         self.sign, self.coupled_decay = k.sign.to(dtypes.number), k.coupled_decay.to(dtypes.number)
         self.coded = dtypes.m == torch.int8  # then every span is a whole group
-        self.lanes = GROUP if self.coded else LANES
+        self.lanes = GROUP if self.coded else max(ir.CACHE_LINE // dtypes.x.itemsize, LANES)
 
-    def spans(self, start: Value | int, length: Value) -> Any:
-        return ir.spans(start, length, self.lanes, ragged=not self.coded)
+    def each(self, start: Value, length: Value) -> Iterator["Elements"]:
+        """A loop over that stretch."""
+        for span in ir.spans(start, length, self.lanes, ragged=not self.coded):
+            yield Elements(self, span, start)
+
+    def in_two_stages(
+        self, start: Value, length: Value, first: Callable[..., Any], second: Callable[..., None]
+    ) -> None:
+        """The same as `ir.in_two_stages`, for functions of `Elements`."""
+        ir.in_two_stages(
+            ir.Span(start, self.lanes),
+            length,
+            lambda span: first(Elements(self, span, start)),
+            lambda span, *found: second(Elements(self, span, start), *found),
+            ragged=not self.coded,
+        )
 
     def zeros(self) -> Value:
         return ir.constant(0, self.dtypes.number, self.lanes)
@@ -100,8 +115,9 @@ class Elements:
     processor stalls on a read whose low address bits match a write just before it.
     """
 
-    def __init__(self, operands: Operands, span: ir.Span) -> None:
-        self._of, self._span = operands, span
+    def __init__(self, operands: Operands, span: ir.Span, stretch_start: Value) -> None:
+        self._of, self.span = operands, span
+        self.columns = span._replace(start=span.start - stretch_start)  # if the stretch is a row
         dtypes = operands.dtypes
         stored_x = operands.x[span]
         self.weight = widened(stored_x, dtypes.x)
@@ -118,13 +134,17 @@ class Elements:
             bits ^ stored_x.to(INT, signed=False) if dtypes.x.itemsize == 2 else bits
         )
 
+    def prefetch(self) -> None:
+        """Arithmetic delays a loop's reads, so the processor's own prefetcher falls behind."""
+        for array in (self._of.x, self._of.g, self._of.m)[: 3 if self._of.dtypes.m else 2]:
+            array.prefetch(self.span)
+
     def _gradient(self) -> Value:
         """After the ceiling, `maximize` and coupled decay."""
         operands, dtypes = self._of, self._of.dtypes
-        grad = widened(operands.g[self._span], dtypes.g)
+        grad = widened(operands.g[self.span], dtypes.g)
         if dtypes.g != torch.float16:  # whose range is far below the ceiling
-            # 0 × an infinite gradient is NaN, and so does not hide it.
-            grad = ir.multiply_add(grad, 0, ir.clip(grad, ceiling(dtypes.g)))
+            grad = ir.saturated(grad, ceiling(dtypes.g))
         if (dtypes.x, dtypes.g) == (torch.bfloat16, torch.float32):
             # Noise would carry out of a NaN whose low bits are set.
             grad = ir.where(grad.equals(grad), grad, float("nan"))
@@ -134,14 +154,14 @@ class Elements:
         return grad
 
     def store_momentum(self, momentum: Value) -> None:
-        operands, span = self._of, self._span
+        operands, span = self._of, self.span
         if operands.coded:
-            stored = eight_bit.encoded(momentum, self._counter)
-            operands.m[span], operands.scales[span.start // GROUP] = stored
+            operands.scales[span.start // GROUP], factor = eight_bit.scaling(momentum)
+            operands.m[span] = eight_bit.encoded(momentum, factor, self._counter)
         elif operands.dtypes.m:
             operands.m[span] = rounded(momentum, operands.dtypes.m, self.noise)
 
     def move(self, step: Value) -> None:
         """x ← (1 − αλ)·x − step."""
         moved = ir.multiply_add(self._of.shrink, self.weight, -step)
-        self._of.x[self._span] = rounded(moved, self._of.dtypes.x, self.noise)
+        self._of.x[self.span] = rounded(moved, self._of.dtypes.x, self.noise)

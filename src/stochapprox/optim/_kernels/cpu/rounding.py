@@ -6,14 +6,16 @@ from stochapprox.optim._kernels.cpu import ir
 from stochapprox.optim._kernels.cpu.ir import FLOAT, HALF, INT, SHORT, Value
 from stochapprox.optim._kernels.portable.rounding import (
     EXPONENT,
-    FLOAT16_DROPS,
-    FLOAT16_SPACING,
+    FLOAT16_PRECISION_BITS,
+    FRACTION_START,
+    FRACTION_UNIT,
     HALF_BFLOAT16_STEP,
     HASH_MULTIPLIER,
     HASH_SHIFT,
-    MIN_NORMAL_FLOAT16,
+    INVERSE_SPACING_BITS,
+    MIN_NORMAL_FLOAT16_BITS,
     NOISE_BITS,
-    TWICE_THE_BITS_OF_ONE,
+    SPARE_NOISE_BITS,
 )
 
 # What holds each dtype in memory.
@@ -43,8 +45,9 @@ def rounded(value: Value, dtype: torch.dtype, noise: Value | int = HALF_BFLOAT16
     if dtype != torch.float16:
         return value
     assert isinstance(noise, Value)
-    binade = (value.view(INT) & EXPONENT).view(FLOAT)
-    spacing = ir.at_least(binade, MIN_NORMAL_FLOAT16) * FLOAT16_SPACING
-    inverse = (TWICE_THE_BITS_OF_ONE - ir.at_most(spacing, 2.0**64).view(INT)).view(FLOAT)
-    fraction = (noise & FLOAT16_DROPS).to(FLOAT) * (1 / (FLOAT16_DROPS + 1))
-    return (ir.floor(ir.multiply_add(value, inverse, fraction)) * spacing).to(HALF).view(SHORT)
+    # These powers of two are made from bits, which takes less time than multiplying them.
+    binade = ir.at_least(value.view(INT) & EXPONENT, MIN_NORMAL_FLOAT16_BITS)
+    spacing, inverse = binade - FLOAT16_PRECISION_BITS, INVERSE_SPACING_BITS - binade
+    fraction = ir.multiply_add((noise >> SPARE_NOISE_BITS).to(FLOAT), FRACTION_UNIT, FRACTION_START)
+    units = ir.floor(ir.multiply_add(value, inverse.view(FLOAT), fraction))
+    return (units * spacing.view(FLOAT)).to(HALF).view(SHORT)

@@ -41,7 +41,7 @@ class PortablePasses(MatrixPasses):
         for _, matrix in self._held():
             self._set_means(matrix, self._gradient(matrix).square_())
 
-    def advance(self) -> None:
+    def advance(self, takes_roots: bool = False) -> None:
         space = self.space
         for index, matrix in enumerate(space.matrices):
             k = self._coefficients(matrix)
@@ -60,6 +60,19 @@ class PortablePasses(MatrixPasses):
             space.scales.narrow(0, matrix.inputs_at, len(c)).copy_(
                 (relative + INPUT_DAMPING) ** -0.5
             )
+        if takes_roots:
+            space.scales.sqrt_()
+
+    def advance_outputs(self) -> None:
+        least = self.floor**2
+        for matrix in self.space.matrices:
+            stored = self.batch.state[self.space.moment_names[2]][matrix.tensor]
+            v = _in_memory(stored, matrix.r_at, (matrix.outputs,), (1,))
+            a = self.space.scales.narrow(0, matrix.outputs_at, matrix.outputs)
+            squares = self.space.squares.narrow(0, matrix.outputs_at, matrix.outputs) / a.square()
+            averaged = self.k.moment_old * v + self.k.moment_new * squares
+            v.copy_(averaged.where(v > least, squares).clamp_min_(least))
+            a.copy_(1 / (v.sqrt() + self.k.eps))
 
     def step_drop_in(self) -> None:
         k = self.k
@@ -121,7 +134,7 @@ class PortablePasses(MatrixPasses):
         return _in_memory(tensors[matrix.tensor], matrix.start, shape, strides)
 
     def _moments(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
-        r, c = (self.batch.state[name][matrix.tensor] for name in self.space.moment_names)
+        r, c = (self.batch.state[name][matrix.tensor] for name in self.space.moment_names[:2])
         return (
             _in_memory(r, matrix.r_at, (matrix.outputs,), (1,)),
             _in_memory(c, matrix.c_at, (matrix.inputs,), (1,)),

@@ -24,10 +24,14 @@ POSITION_STRIDE, STEP_STRIDE = 0x9E3779B9, 0x85EBCA6B
 # leaves correlations under 0.02 between neighbours and between steps. A second round is too slow.
 HASH_SHIFT, HASH_MULTIPLIER, NOISE_BITS = 15, 0x846CA68B, 16
 
-# The bits of a float32's fraction that each format lacks, and those of its exponent.
-BFLOAT16_DROPS, FLOAT16_DROPS, EXPONENT = 0xFFFF, 0x1FFF, 0x7F800000
-MIN_NORMAL_FLOAT16, FLOAT16_SPACING = 2.0**-14, 2.0**-10
-TWICE_THE_BITS_OF_ONE = 0x7F000000  # less the bits of a power of two, those of its reciprocal
+# The bits of a float32's fraction that bfloat16 lacks, and those of its exponent.
+BFLOAT16_DROPS, EXPONENT = 0xFFFF, 0x7F800000
+# float16's spacing is 2⁻¹⁰ of a value's binade, or of 2⁻¹⁴ below that. As the bits of float32s:
+MIN_NORMAL_FLOAT16_BITS, FLOAT16_PRECISION_BITS = (127 - 14) << 23, 10 << 23
+INVERSE_SPACING_BITS = ((2 * 127 + 10) << 23) - 2**32  # less a binade's, those of 1/spacing
+# A float32 has 13 more bits, so a fraction of that spacing takes 13 bits of noise. It starts just
+# under half a unit, which the sum drops, unless the value is subnormal and so lies between units.
+SPARE_NOISE_BITS, FRACTION_UNIT, FRACTION_START = 3, 2.0**-13, 2.0**-14 - 2.0**-24
 HALF_BFLOAT16_STEP = 0x8000  # in place of noise, this rounds to the nearest
 
 
@@ -51,10 +55,10 @@ def store(stored: Tensor, value: Tensor, bits: Tensor) -> None:
     """Write a float32 `value` into a 16-bit tensor, so that it is right on average."""
     if stored.dtype == torch.bfloat16:
         rounded = ((value.view(torch.int32) + bits) & ~BFLOAT16_DROPS).view(torch.float32)
-    else:  # in units of its spacing, which stops shrinking where float16 turns subnormal
-        binade = (value.view(torch.int32) & EXPONENT).view(torch.float32)
-        spacing = binade.clamp_min_(MIN_NORMAL_FLOAT16).mul_(FLOAT16_SPACING)
-        fraction = (bits & FLOAT16_DROPS) / (FLOAT16_DROPS + 1)
+    else:
+        binade = (value.view(torch.int32) & EXPONENT).clamp_min_(MIN_NORMAL_FLOAT16_BITS)
+        spacing = (binade - FLOAT16_PRECISION_BITS).view(torch.float32)
+        fraction = (bits >> SPARE_NOISE_BITS).float() * FRACTION_UNIT + FRACTION_START
         rounded = (value / spacing).add_(fraction).floor_().mul_(spacing)
     stored.copy_(torch.where(value.isfinite(), rounded, value))
 

@@ -17,10 +17,10 @@ FLOOR = tl.constexpr(spec.negligible(torch.float32))
 _CEILING = tl.constexpr(spec.ceiling(torch.float32))
 WIDE_LOAD = tl.constexpr(16)  # bytes, to which its address must be aligned
 
-# The table's entry for a tensor: seven addresses, and for the coordinate-wise programs three sizes.
-PARAM, GRAD, MOMENTUM, MOMENTUM_SCALE, SECOND_MOMENT, SIGNAL, STEP = map(tl.constexpr, range(7))
-R, C = SECOND_MOMENT, SIGNAL  # in a matrix's entry
-SIZE, OFFSET, FIRST_TILE, ENTRY_LENGTH = map(tl.constexpr, range(7, 11))
+# The table's entry for a tensor: eight addresses, and for the coordinate-wise programs three sizes.
+STEP, PARAM, GRAD, MOMENTUM, MOMENTUM_SCALE, R, C, V = map(tl.constexpr, range(8))
+SECOND_MOMENT, SIGNAL = R, C  # for those programs
+SIZE, OFFSET, FIRST_TILE, ENTRY_LENGTH = map(tl.constexpr, range(8, 12))
 
 # The record of a matrix: the fields of `Matrix`, and then where its tiles and their sums begin.
 (

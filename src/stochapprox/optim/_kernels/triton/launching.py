@@ -62,17 +62,20 @@ def owners_of(tiles: NDArray[np.int64], device: torch.device) -> Tensor:
 class AddressTable:
     """On the device, an entry for each tensor. It is uploaded again only if an address changes."""
 
-    def __init__(self, own_names: tuple[str, str], constants: Sequence[ArrayLike] = ()) -> None:
+    def __init__(self, own_names: Sequence[str], constants: Sequence[ArrayLike] = ()) -> None:
         self._names = MOMENTUM, MOMENTUM_SCALE, *own_names
         self._constants = constants
         self._addresses: list[int] = []
 
     def of(self, batch: Batch) -> Tensor:
-        addresses = batch.addresses(self._names) + list(map(Tensor.data_ptr, batch.steps))
+        addresses = [*map(Tensor.data_ptr, batch.steps), *batch.addresses()]
         if addresses != self._addresses:
-            entries = np.zeros((common.ENTRY_LENGTH.value, len(batch.params)), np.int64)
-            known = np.vstack([np.reshape(addresses, (-1, len(batch.params))), *self._constants])
+            steps, *others = np.reshape(addresses, (-1, len(batch.params)))
+            known = [steps, *(others[column] for column in batch.columns(self._names))]
+            entries = np.zeros((common.ENTRY_LENGTH.value, len(steps)), np.int64)
             entries[: len(known)] = known
+            for row, values in enumerate(self._constants, start=common.SIZE.value):
+                entries[row] = values
             self._table = uploaded(entries.T.copy(), batch.params[0].device)
             self._addresses = addresses
         return self._table

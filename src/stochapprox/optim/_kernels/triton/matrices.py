@@ -49,7 +49,7 @@ class TritonPasses(MatrixPasses):
         self._by_tile(tiles.MEASURE)
         self._add_tiles()
 
-    def advance(self) -> None:
+    def advance(self, takes_roots: bool = False) -> None:
         space = self._space
         self._by_matrix(
             moment_programs.advance,
@@ -58,7 +58,13 @@ class TritonPasses(MatrixPasses):
             space.bounds,
             **{name: self._scalars[name] for name in _ADVANCE_SCALARS},
             CORRECTS_BIAS=space.corrects_bias,
+            TAKES_ROOTS=takes_roots,
         )
+
+    def advance_outputs(self) -> None:
+        numbers = (self._scalars[name] for name in ("moment_old", "moment_new", "eps"))
+        space = self._space
+        self._by_matrix(moment_programs.advance_outputs, space.squares, space.scales, *numbers)
 
     def step_drop_in(self) -> None:
         self._by_matrix(moment_programs.mean_columns, self._space.bounds)  # which are idle here

@@ -100,6 +100,7 @@ def advance(
     log_beta2: tl.tensor,
     eps: float,
     CORRECTS_BIAS: tl.constexpr,
+    TAKES_ROOTS: tl.constexpr,
 ) -> None:
     if given_or(0.0, found_inf, given, at.FOUND_INF_GIVEN) != 0:
         return
@@ -138,6 +139,34 @@ def advance(
             places = first + tl.arange(0, _AT_A_TIME)
             a = 1 / at_least(tl.sqrt(tl.load(r + places, places < outputs, other=0.0)) + eps, FLOOR)
             b = 1 / tl.sqrt(tl.load(c + places, places < inputs, other=0.0) / mean + _INPUT_DAMPING)
+            if TAKES_ROOTS:
+                a, b = tl.sqrt(a), tl.sqrt(b)
             tl.store(scales + outputs_at + places, a, places < outputs)
             tl.store(scales + inputs_at + places, b, places < inputs)
             first += _AT_A_TIME
+
+
+@triton.jit
+def advance_outputs(
+    table: tl.tensor,
+    records: tl.tensor,
+    squares: tl.tensor,
+    scales: tl.tensor,
+    moment_old: float,
+    moment_new: float,
+    eps: float,
+) -> None:
+    matrix, entry, _, _, outputs, _ = _moments(table, records)
+    moments = pointer(entry + at.V, tl.float32) + tl.load(matrix + at.R_AT)
+    first = outputs * 0
+    while first < outputs:
+        places = first + tl.arange(0, _AT_A_TIME)
+        own, inside = tl.load(matrix + at.OUTPUTS_AT) + places, places < outputs
+        a = tl.load(scales + own, inside, other=1.0)
+        new = tl.load(squares + own, inside, other=0.0) / (a * a)
+        old = tl.load(moments + places, inside, other=0.0)
+        v = tl.where(old > FLOOR * FLOOR, moment_old * old + moment_new * new, new)
+        v = at_least(v, FLOOR * FLOOR)
+        tl.store(moments + places, v, inside)
+        tl.store(scales + own, 1 / (tl.sqrt(v) + eps), inside)
+        first += _AT_A_TIME

@@ -14,11 +14,13 @@ _HASH_SHIFT = tl.constexpr(rounding.HASH_SHIFT)
 _HASH_MULTIPLIER = tl.constexpr(rounding.HASH_MULTIPLIER)
 _DISCARDED_BITS = tl.constexpr(32 - rounding.NOISE_BITS)
 _BFLOAT16_DROPS = tl.constexpr(rounding.BFLOAT16_DROPS)
-_FLOAT16_DROPS = tl.constexpr(rounding.FLOAT16_DROPS)
-_MIN_NORMAL_FLOAT16 = tl.constexpr(rounding.MIN_NORMAL_FLOAT16)
-_FLOAT16_SPACING = tl.constexpr(rounding.FLOAT16_SPACING)
 _EXPONENT = tl.constexpr(rounding.EXPONENT)
-_TWICE_THE_BITS_OF_ONE = tl.constexpr(rounding.TWICE_THE_BITS_OF_ONE)
+_MIN_NORMAL_FLOAT16_BITS = tl.constexpr(rounding.MIN_NORMAL_FLOAT16_BITS)
+_FLOAT16_PRECISION_BITS = tl.constexpr(rounding.FLOAT16_PRECISION_BITS)
+_INVERSE_SPACING_BITS = tl.constexpr(rounding.INVERSE_SPACING_BITS)
+_SPARE_NOISE_BITS = tl.constexpr(rounding.SPARE_NOISE_BITS)
+_FRACTION_UNIT = tl.constexpr(rounding.FRACTION_UNIT)
+_FRACTION_START = tl.constexpr(rounding.FRACTION_START)
 _BFLOAT16_NAN = tl.constexpr(0x7FC0)
 
 
@@ -54,12 +56,11 @@ def rounded(value: tl.tensor, bits: tl.tensor, like: tl.tensor) -> tl.tensor:
         kept = (value.to(tl.uint32, bitcast=True) + (bits & _BFLOAT16_DROPS)) >> 16
         stored = tl.where(value == value, kept, _BFLOAT16_NAN).to(tl.uint16)
     elif like.dtype.element_ty == tl.float16:
-        binade = (value.to(tl.uint32, bitcast=True) & _EXPONENT).to(tl.float32, bitcast=True)
-        spacing = tl.maximum(binade, _MIN_NORMAL_FLOAT16) * _FLOAT16_SPACING
-        inverse = _TWICE_THE_BITS_OF_ONE - tl.minimum(spacing, 2.0**64).to(tl.int32, bitcast=True)
-        fraction = (bits & _FLOAT16_DROPS).to(tl.float32) * (1 / (_FLOAT16_DROPS + 1))
-        units = tl.floor(value * inverse.to(tl.float32, bitcast=True) + fraction)
-        stored = (units * spacing).to(tl.float16)
+        binade = tl.maximum(value.to(tl.int32, bitcast=True) & _EXPONENT, _MIN_NORMAL_FLOAT16_BITS)
+        spacing = (binade - _FLOAT16_PRECISION_BITS).to(tl.float32, bitcast=True)
+        inverse = (-binade + _INVERSE_SPACING_BITS).to(tl.float32, bitcast=True)
+        fraction = (bits >> _SPARE_NOISE_BITS).to(tl.float32) * _FRACTION_UNIT + _FRACTION_START
+        stored = (tl.floor(value * inverse + fraction) * spacing).to(tl.float16)
     else:
         stored = value
     return stored

@@ -1,4 +1,4 @@
-"""What release 0.2 stored on the PyTorch side opens whole, and steps on as the formulas say."""
+"""What was stored in formats 2 and 3 opens whole, and steps on as the formulas say."""
 
 import copy
 import gzip
@@ -44,8 +44,8 @@ FOLDERS += [f"{name}, FSDP2" for name in NETWORK_RULES if name != "whitened by n
 
 
 @cache
-def checkpoints(name="checkpoints"):
-    content = gzip.decompress((STORED / f"{name}-2.pt.gz").read_bytes())
+def checkpoints(name="checkpoints", version=2):
+    content = gzip.decompress((STORED / f"{name}-{version}.pt.gz").read_bytes())
     return torch.load(io.BytesIO(content), weights_only=True)
 
 
@@ -172,14 +172,20 @@ def fresh(case):
     return model, optimizer, NETWORK_RULES[name], changed
 
 
-@pytest.mark.parametrize("storage", STORAGES)
-def test_a_checkpoint_of_every_rule_resumes(storage):
+EVERY_RULE = {2: checkpoints()["rules"], 3: checkpoints(version=3)}
+
+
+@pytest.mark.parametrize(
+    ("version", "storage"),
+    [(version, each) for version in EVERY_RULE for each in EVERY_RULE[version]],
+)
+def test_a_checkpoint_of_every_rule_resumes(version, storage):
     dtype, state_dtype = STORAGES[storage]
     model = every_rule(dtype)
     groups = [{"params": [param]} for param in model.parameters()]
     optimizer = BCOS(groups, state_dtype=state_dtype, backend="portable")
     rules = {name: rule for name, (_, rule) in RULES.items()}
-    assert_resumes(model, optimizer, checkpoints()["rules"][storage], rules)
+    assert_resumes(model, optimizer, EVERY_RULE[version][storage], rules)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
