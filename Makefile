@@ -44,6 +44,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.step --dtype float16 $(ARGS)
 	$(BIN)/python -m benchmarks.instruction_sets
 	$(BIN)/python -m benchmarks.step --matrices $(ARGS)
+	$(BIN)/python -m benchmarks.floor
 	$(BIN)/python -m benchmarks.memory
 
 gpu: $(READY)
