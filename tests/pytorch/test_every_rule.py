@@ -146,6 +146,21 @@ def test_no_finite_gradient_gives_a_weight_that_is_not_finite(backend, rule, sta
             assert all(torch.as_tensor(x).isfinite().all() for x in optimizer.state[param].values())
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="gradients have one dtype")
+@all_three_backends
+@pytest.mark.parametrize("rule", ["coordinate", "drop-in"])
+def test_a_float32_gradient_cannot_overflow_a_float16_momentum(backend, rule):
+    optimizer = built(SETTINGS[rule], [(2, 8)], torch.float16, backend=backend)
+    (param,) = params_of(optimizer)
+    param.grad_dtype = torch.float32
+    param.grad = torch.full_like(param, 1e20, dtype=torch.float32)
+    for _ in range(2):
+        optimizer.step()
+    assert param.isfinite().all()
+    assert optimizer.state[param]["momentum"].isfinite().all()
+
+
 def steps_of_the_others(settings, spike, when, backend):
     """After the spike, the root mean square step of the rows and columns that it was not in."""
     optimizer = built(settings, [(32, 32)], lr=1.0, weight_decay=0, backend=backend)

@@ -33,7 +33,6 @@ RULES = {
     "whitened": partial(BCOS, direction="whitened"),
 }
 each_rule = pytest.mark.parametrize("rule", RULES)
-capturable_rules = pytest.mark.parametrize("rule", list(RULES)[:3])
 each_state = pytest.mark.parametrize("state_dtype", [None, "int8"])
 
 
@@ -153,7 +152,7 @@ def test_steps_run_on_the_current_stream(rule):
     assert_identical(snapshot(streamed), snapshot(plain))
 
 
-@capturable_rules
+@each_rule
 @each_state
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_replayed_graph_matches_ordinary_steps(rule, dtype, state_dtype):

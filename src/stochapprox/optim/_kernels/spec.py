@@ -79,5 +79,10 @@ def negligible(dtype: torch.dtype) -> float:
 
 
 def ceiling(dtype: torch.dtype) -> float:
-    """What a larger gradient counts as, if it is finite. So is a sum of 10⁹ such squares."""
+    """What a larger gradient counts as, if it is finite, for a parameter of this dtype.
+
+    The momentum and a sum of 10⁹ squares then stay finite too.
+    """
+    if dtype.to_real() == torch.float16:
+        return torch.finfo(torch.float16).max
     return 2.0**490 if dtype.to_real() == torch.float64 else 2.0**49

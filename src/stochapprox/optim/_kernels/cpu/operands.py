@@ -143,8 +143,8 @@ class Elements:
         """After the ceiling, `maximize` and coupled decay."""
         operands, dtypes = self._of, self._of.dtypes
         grad = widened(operands.g[self.span], dtypes.g)
-        if dtypes.g != torch.float16:  # whose range is far below the ceiling
-            grad = ir.saturated(grad, ceiling(dtypes.g))
+        if dtypes.g != torch.float16:  # whose range ends at the ceiling
+            grad = ir.saturated(grad, ceiling(dtypes.x))
         if (dtypes.x, dtypes.g) == (torch.bfloat16, torch.float32):
             # Noise would carry out of a NaN whose low bits are set.
             grad = ir.where(grad.equals(grad), grad, float("nan"))

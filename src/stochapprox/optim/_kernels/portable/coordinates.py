@@ -117,7 +117,7 @@ class _Chunk:
         self.k = k
         self.block_lengths = block_lengths
         self.params = widen(batch.params)
-        self.grads = effective_gradients(self.params, batch.grads, k)
+        self.grads = effective_gradients(batch.params, batch.grads, k)
         self.momenta = widen(batch.state.get(MOMENTUM, []))
         self.floor = negligible(self.params[0].dtype)
         self.noise: Tensors = []
@@ -212,7 +212,7 @@ def widen(tensors: Tensors) -> Tensors:
 def effective_gradients(params: Tensors, grads: Tensors, k: Coefficients) -> Tensors:
     """New tensors: real gradients after the ceiling, `maximize` and coupled decay."""
     wide = widen(grads)
-    largest = ceiling(wide[0].dtype)
+    largest = ceiling(params[0].dtype)
     grads = foreach.clamp_min(wide, -largest)
     foreach.clamp_max_(grads, largest)
     foreach.add_(grads, wide, alpha=0)  # 0 × an infinite gradient is NaN, and so does not hide it

@@ -15,6 +15,7 @@ from stochapprox.optim._kernels.matrices import Matrix
 # A program can read only those globals that are `constexpr`.
 FLOOR = tl.constexpr(spec.negligible(torch.float32))
 _CEILING = tl.constexpr(spec.ceiling(torch.float32))
+_FLOAT16_CEILING = tl.constexpr(spec.ceiling(torch.float16))
 WIDE_LOAD = tl.constexpr(16)  # bytes, to which its address must be aligned
 
 # The table's entry for a tensor: eight addresses, and for the coordinate-wise programs three sizes.
@@ -73,10 +74,11 @@ def clipped(value: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def effective_gradient(
-    grad: tl.tensor, x: tl.tensor, sign: tl.tensor, coupled_decay: tl.tensor
+    grad: tl.tensor, x: tl.tensor, sign: tl.tensor, coupled_decay: tl.tensor, X_TYPE: tl.constexpr
 ) -> tl.tensor:
     """After the ceiling, `maximize` and coupled decay."""
-    g = sign * (clipped(grad, _CEILING) + 0.0 * grad)  # 0 × an infinite gradient is NaN, and shows
+    CEILING: tl.constexpr = _FLOAT16_CEILING if tl.float16 == X_TYPE else _CEILING
+    g = sign * (clipped(grad, CEILING) + 0.0 * grad)  # 0 × an infinite gradient is NaN, and shows
     return tl.where(coupled_decay != 0, g + coupled_decay * x, g)  # but not 0 × an infinite mask
 
 

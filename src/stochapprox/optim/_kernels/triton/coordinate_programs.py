@@ -137,7 +137,7 @@ def _step_tile(
     stored_x = _read(x_start, count, WHOLE)
     x = widened(stored_x)
     unscaled = widened(_read(g_start, count, WHOLE)) * (1 / grad_scale)
-    g = effective_gradient(unscaled, x, sign, coupled_decay)
+    g = effective_gradient(unscaled, x, sign, coupled_decay, X_TYPE)
     # Every read comes before the first write, so that the reads overlap.
     previous = tl.zeros_like(g)
     if M_TYPE is not None:

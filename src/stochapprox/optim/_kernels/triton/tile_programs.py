@@ -114,13 +114,13 @@ def _pass_over_strips(
         bits = noise(position + places, step, stored_x)
         unscaled = widened(tl.load(g_places, inside, other=0)) * (1 / grad_scale)
         if PASS == DROP_IN or PASS == STEP_SCALED:
-            g = effective_gradient(unscaled, x, sign, coupled_decay)
+            g = effective_gradient(unscaled, x, sign, coupled_decay, X_TYPE)
         elif coupled_decay != 0:  # x is read anew, so that a pass that needs it only here need not
             g = effective_gradient(
-                unscaled, widened(tl.load(x_places, inside, other=0)), sign, coupled_decay
+                unscaled, widened(tl.load(x_places, inside, other=0)), sign, coupled_decay, X_TYPE
             )
         else:
-            g = effective_gradient(unscaled, 0.0, sign, 0.0)
+            g = effective_gradient(unscaled, 0.0, sign, 0.0, X_TYPE)
         if directions is not None:
             own = directions + tl.load(matrix + at.DIRECTION_AT)
             d_places = _strip(own, i[:, None] * columns + j[None, :], ALIGNED)
