@@ -146,6 +146,8 @@ def _decoded(plan: Plan, codes: Codes, backend: backends.Backend, example: Batch
 
 def _dense(plan: Plan, rule: UpdateRule, forms: dict[str, StateForm], example: Batch) -> Step:
     """A kernel takes each of a parameter's tensors as one stretch of memory, in the same order."""
+    if all(map(_is_dense, example.tensors + example.directions)):
+        return plan(example)
     ordered = {
         name for name, form in forms.items() if form.extent in (Extent.ELEMENT, Extent.COLUMN)
     }
