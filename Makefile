@@ -17,7 +17,7 @@ PYTEST = OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 
 test: $(READY)
 	$(PYTEST) $(ARGS)
 
-SLOW_TO_IMPORT := architectures check_command distributed eight_bit experiments time_to_loss \
+SLOW_TO_IMPORT := architectures check_command distributed eight_bit experiments no_tuning \
 	torch_inputs trainers whitened_distributed
 test-fast: $(READY)
 	$(PYTEST) -m "not slow" $(SLOW_TO_IMPORT:%=--ignore tests/pytorch/test_%.py) $(ARGS)

@@ -31,6 +31,7 @@ nav:
   - Training networks:
       - training-tutorial.md
       - choosing.md
+      - auto.md
       - drop-in.md
       - from-muon.md
       - whitened.md

@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks import step
 from benchmarks.tables import header, row
-from stochapprox.optim import BCOS, DropInBCOS, param_groups
+from stochapprox.optim import BCOS, AutoBCOS, DropInBCOS, param_groups
 from stochapprox.optim._rules.orthogonalise import multiplies_bfloat16
 
 _ADAMW, _PRODUCTS = "AdamW, fused", "nine products"
@@ -77,6 +77,7 @@ def _column(name: str, seconds: float, rounds: int) -> dict[str, str]:
     factories = {
         _ADAMW: lambda params: torch.optim.AdamW(params, fused=True),
         "whitened": lambda _: BCOS(param_groups(model, direction="whitened")),
+        "AutoBCOS": lambda _: AutoBCOS(model),
         "DropInBCOS": DropInBCOS,
     }
     # Emulated bfloat16 products would take minutes.
@@ -90,6 +91,8 @@ def _column(name: str, seconds: float, rounds: int) -> dict[str, str]:
         f"{_ADAMW} (ms)": f"{1e3 * np.median(times[_ADAMW]):.3g}",
         f"{_PRODUCTS}, in the faster dtype (ms)": f"{1e3 * np.median(times[dtype]):.3g} ({dtype})",
         "whitened ÷ their sum": f"{np.median(times['whitened'] / floor):.2f}",
+        # The estimate is made in only some steps, which a median would miss.
+        "AutoBCOS ÷ whitened, in total": f"{sum(times['AutoBCOS']) / sum(times['whitened']):.2f}",
         f"DropInBCOS ÷ {_ADAMW}": f"{np.median(times['DropInBCOS'] / times[_ADAMW]):.2f}",
     }
 

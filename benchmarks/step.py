@@ -10,10 +10,11 @@ from tqdm import tqdm
 
 from benchmarks import cases
 from benchmarks.tables import header, row
+from stochapprox.optim._rules.orthogonalise import multiplies_bfloat16
 
 IDLE_STEPS = 1000
 MIN_ROUNDS = 25
-_MIN_MATRIX_ROUNDS = 5  # Muon takes seconds a step where it emulates bfloat16
+_MIN_MATRIX_ROUNDS = 5  # a step takes seconds
 _OTHER_RATIOS = [
     ("BCOS c", "bare pass"),
     ("BCOS c, signal fraction", "BCOS c"),
@@ -101,7 +102,7 @@ def report(
     for name in list(factories)[1:]:
         row(name, ratios(name, peer))
     for name, against in _OTHER_RATIOS:
-        if {name, against} <= factories.keys():
+        if {name, against} <= factories.keys() - {peer}:
             row(f"{name} ÷ {against}", ratios(name, against))
     return timings
 
@@ -119,13 +120,10 @@ def main() -> None:
     print(f"\n{cpu}, {options.threads} threads, PyTorch {torch.__version__}, {options.dtype}")
     dtype = getattr(torch, options.dtype)
     if options.matrices:
-        report(
-            cases.MATRIX_CASES,
-            cases.MATRIX_OPTIMIZERS,
-            options.seconds,
-            dtype,
-            rounds=_MIN_MATRIX_ROUNDS,
-        )
+        factories = dict(cases.MATRIX_OPTIMIZERS)
+        if not multiplies_bfloat16(torch.device("cpu")):
+            del factories["Muon"]  # it would emulate bfloat16, for minutes a step
+        report(cases.MATRIX_CASES, factories, options.seconds, dtype, rounds=_MIN_MATRIX_ROUNDS)
     else:
         usual = cases.OPTIMIZERS if dtype == torch.float32 else cases.IN_16_BITS
         names = ["AdamW, fused", *(options.only or usual)]

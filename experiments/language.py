@@ -106,21 +106,13 @@ class LanguageTask:
 
 @dataclass(frozen=True)
 class RotaryTask(LanguageTask):
-    """Compiled, and in bfloat16 where that is faster, so that a slow optimizer's step shows."""
+    """Compiled, and in bfloat16 where that is faster."""
 
     evaluation_windows: int = field(default=1024, repr=False)
 
-    def trainer(self, recipe: Recipe, lr: float, seed: int) -> Trainer:
-        trainer = super().trainer(recipe, lr, seed)
-        if self.device != "cpu":  # a large vocabulary's logits would be a quarter of the step
-            trainer.criterion = torch.compile(trainer.criterion, dynamic=False)
-        return trainer
-
     def _model(self, seed: int) -> LanguageModel:
         model = RotaryGPT(self.architecture, seed)
-        # The blocks share one compilation, which for a deep model is far quicker than the whole's.
-        for part in [model] if self.device == "cpu" else model.blocks:
-            part.compile(dynamic=False)
+        model.compile(dynamic=False)
         return model
 
     def _autocasts(self) -> bool:

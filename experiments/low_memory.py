@@ -11,9 +11,15 @@ from scipy.stats import sem
 from torch import nn
 
 from experiments import images
-from experiments.drop_in.protocol import FRESH_SEEDS, Script, Trial, best_rate, trials
+from experiments.drop_in.protocol import (
+    FRESH_SEEDS,
+    Script,
+    Trial,
+    best_rate,
+    groups_with_embedding,
+    trials,
+)
 from experiments.ledger import Ledger, at_once
-from experiments.time_to_loss.contenders import WHITENED, groups_with_embedding
 from stochapprox.optim import BCOS, param_groups
 
 _INTRODUCTION = """# Less memory
@@ -25,7 +31,6 @@ Losses are in nats, and are means over three seeds on test data.
 | --- | --- | --- | --: | --: | --: |
 """
 _MICRO_BATCHES = 4
-_WHITENED = replace(WHITENED, beta=0.8, beta2=0.9, weight_decay=0.3)  # as tuned, at this rate:
 _WHITENED_RATE = 0.0054
 
 
@@ -35,6 +40,20 @@ class ModeC:
 
     def build(self, model: nn.Module, lr: float) -> BCOS:
         return BCOS(param_groups(model), lr)
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """As tuned on the smallest GPT."""
+
+    name: str = field(default="BCOS 0.8 0.9 0.3 1", repr=False)
+
+    def build(self, model: nn.Module, lr: float) -> BCOS:
+        groups = param_groups(model, direction="whitened")
+        for group in groups:
+            if group["direction"] or group.get("factored"):  # vectors have their own β₂
+                group["beta2"] = 0.9
+        return BCOS(groups, lr, beta=0.8, weight_decay=0.3)
 
 
 @dataclass(frozen=True)
@@ -90,11 +109,11 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     gpt, tune = (trials(kind, images.FASHION_MNIST)[0] for kind in ("gpt", "fine-tuning"))
     drop_in, tuned_in = (replace(each.script, optimizer="DropInBCOS") for each in (gpt, tune))
-    with Ledger(options.out / "drop-in.csv", options.workers) as ledger:  # which has the baselines
+    with Ledger(options.out / "low-memory.csv", options.workers) as ledger:
         ours = [
             (gpt, "DropInBCOS", drop_in, gpt.rate),
             (gpt, "BCOS", ModeC(), gpt.rate / 2),
-            (gpt, "BCOS, whitened", _WHITENED, _WHITENED_RATE),
+            (gpt, "BCOS, whitened", Whitened(), _WHITENED_RATE),
         ]
         cases = [(*each, "8-bit state") for each in ours]
         cases.append((tune, "DropInBCOS", tuned_in, best_rate(tune, ledger), "8-bit state"))

@@ -30,9 +30,8 @@ def splits(model: str, source: str) -> list[Tensor]:
 class LoRA(nn.Module):
     """E. Hu and others (2021), arXiv:2106.09685, with the usual α = 2 × rank and B = 0."""
 
-    def __init__(self, frozen: nn.Module, rank: int) -> None:
+    def __init__(self, frozen: nn.Module, inputs: int, outputs: int, rank: int) -> None:
         super().__init__()
-        inputs, outputs = frozen.weight.shape  # as GPT-2 stores it
         self.frozen = frozen
         self.a, self.b = nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, bias=False)
         nn.init.zeros_(self.b.weight)
@@ -57,8 +56,8 @@ class Pretrained(nn.Module):
             for block in self.body.h:
                 for part in (block.attn, block.mlp):
                     for layer in ("c_attn", "c_fc", "c_proj"):
-                        if hasattr(part, layer):
-                            setattr(part, layer, LoRA(getattr(part, layer), lora_rank))
+                        if frozen := getattr(part, layer, None):
+                            setattr(part, layer, LoRA(frozen, frozen.nx, frozen.nf, lora_rank))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.body(tokens, use_cache=False).last_hidden_state)

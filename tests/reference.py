@@ -13,13 +13,20 @@ def newton_schulz(matrix):
     return (x.T if tall else x).reshape(matrix.shape)
 
 
+def lower_median(values):
+    values = np.sort(values[values > 0])
+    return values[(len(values) - 1) // 2] if len(values) else 0.0
+
+
+def surge_limit(squares, c):
+    """Of each square, or infinity if the whole gradient has not surged."""
+    limit = 64 * np.mean(c)
+    surges = all(lower_median(squares.mean(axis=axis)) > limit for axis in (0, 1))
+    return limit if surges and limit > 0 else np.inf
+
+
 def spike_limit(squares, r, c):
     """L, given the averages r and c without their bias, or infinity if there is no spike."""
-
-    def lower_median(values):
-        values = np.sort(values[values > 0])
-        return values[(len(values) - 1) // 2] if len(values) else 0.0
-
     usual = max(np.mean(c), *(lower_median(squares.mean(axis=axis)) for axis in (0, 1)))
     largest = np.max(r) * np.max(c) / np.mean(c) if np.any(c) else 0.0
     limit = 2 * squares.size * usual + 100 * largest
@@ -195,7 +202,9 @@ class MatrixReference:
         if not self.decoupled:
             g = g + self.decay * self.x
         limit = spike_limit(g**2, self.averages.get("r", 0.0), self.averages.get("c", 0.0))
-        r, c = limited_means(g**2, limit)
+        surge = surge_limit(g**2, self.averages.get("c", 0.0))
+        r, c = (np.minimum(means, surge) for means in limited_means(g**2, limit))
+        limit = min(limit, surge)
         r, c = self.averaged("r", r, self.beta2), self.averaged("c", c, self.beta2)
         g = np.clip(g, -np.sqrt(limit), np.sqrt(limit))
         m = self.averaged("m", g, self.beta)

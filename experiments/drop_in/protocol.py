@@ -7,19 +7,33 @@ from typing import Any
 import torch
 from torch import nn
 
-from experiments import images
+from experiments import images, tuning
+from experiments.language import RotaryTask
 from experiments.ledger import Ledger, at_once
 from experiments.pretrained import FineTuningTask
 from experiments.recommender import RecommenderTask
-from experiments.time_to_loss import tuning
-from experiments.time_to_loss.contenders import groups_with_embedding
-from experiments.time_to_loss.protocol import SIZES, TEXTS
-from stochapprox.optim import DropInBCOS
+from stochapprox._demo.model import Architecture
+from stochapprox._demo.trainer import LinearSchedule
+from stochapprox.optim import DropInBCOS, param_groups
 
 _TUNING_SEED = 0
 FRESH_SEEDS = (1, 2, 3)
 _AROUND_THE_BEST = (1 / 3, 1, 3)
 _CLASSES = {"AdamW": torch.optim.AdamW, "DropInBCOS": DropInBCOS}
+_WIDTHS = {"0.13M": 64, "1M": 192}
+_TEXTS = {"prose": "bible", "code": "source"}
+_EMBEDDING = "tokens.weight"
+
+
+def groups_with_embedding(model: nn.Module, embedding_lr: float) -> list[dict[str, Any]]:
+    """With the token embedding in a group of its own."""
+    groups = param_groups(model)
+    for group in list(groups):
+        if _EMBEDDING in group["param_names"]:
+            place = group["param_names"].index(_EMBEDDING)
+            moved = {key: [group[key].pop(place)] for key in ("params", "param_names")}
+            groups.append(group | moved | {"lr": embedding_lr})
+    return [group for group in groups if group["params"]]
 
 
 @dataclass(frozen=True)
@@ -62,11 +76,12 @@ class Comparison:
 
 
 def trials(kind: str, image_folder: Path) -> list[Trial]:
-    """Those that are `tuned` take all their settings from the time-to-loss comparison."""
+    """Those that are `tuned` have the settings that `tuning.coordinate_search` found."""
     for_text, for_images = Script((0.8, 0.95), 0.1, embedding=4), Script((0.9, 0.95), 0.1)
 
     def gpt(size: str, text: str, script: Script, rate: float, **options: Any) -> Trial:
-        task = SIZES[size].task(text, TEXTS[text], "cpu")
+        architecture = Architecture(layers=2, width=_WIDTHS[size], heads=_WIDTHS[size] // 32)
+        task = RotaryTask(f"{size} {text} 400", _TEXTS[text], architecture, LinearSchedule(400, 40))
         return Trial(f"GPT {size}, {text}", task, script, rate, **options)
 
     def picture(name: str, task: str, rate: float) -> Trial:

@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    _add_train_flags(command("train", "train a small byte-level GPT with BCOS"))
+    _add_train_flags(command("train", "train a small byte-level GPT with AutoBCOS"))
     check = command("check", "test the optimizer's kernels on this machine, and time them")
     check.add_argument(
         "--dtype",
@@ -63,10 +63,9 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add(
         "--model",
         choices=[GPT2, *ROTARY_MODELS],
-        help="a rotary one takes --whitened, unless you give other BCOS settings (default: gpt2)",
+        help="(default: gpt2)",
     )
     add("--steps", type=_whole(1, _MAX_STEPS), help="how many steps to take (default: 1000)")
-    add("--lr", type=_rate, help="BCOS's peak learning rate (default: tuned for the default text)")
     add("--seed", type=_whole(0, 2**63 - 1), help="fixes the weights and the batches (default: 0)")
     add("--dtype", choices=["float32", "bfloat16"], help="of the weights (default: float32)")
     add("--device", default="cpu", help="a PyTorch device, such as cuda (default: cpu)")
@@ -84,7 +83,15 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
         help="also train with fused AdamW, at its tuned rate, on the same batches",
     )
     add("--resume", action="store_true", help="continue the run in DIR (default: the latest)")
-    family = train.add_argument_group("BCOS settings").add_argument
+    family = train.add_argument_group(
+        "BCOS settings", "Any of these trains with BCOS, in place of AutoBCOS."
+    ).add_argument
+    family(
+        "--lr",
+        type=_rate,
+        help="the peak learning rate. Alone, it gives a rotary model --whitened (default: tuned "
+        "for the default text)",
+    )
     family(
         "--whitened",
         action="store_true",

@@ -20,6 +20,7 @@ _ENCODER = {
     "num_attention_heads": 4,
 }
 _DECODER = _ENCODER | {"vocab_size": 50, "num_key_value_heads": 2, "pad_token_id": 0}
+_NO_SPECIAL_TOKENS = {f"{kind}_token_id": 0 for kind in ("pad", "bos", "eos", "cls", "sep")}
 _EXPERTS = {"num_experts_per_tok": 2}
 _T5 = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 4, "vocab_size": 50}
 
@@ -55,6 +56,17 @@ def _from_timm(name, **settings):
     return model, lambda model: torch.nn.functional.cross_entropy(model(PICTURES), CLASSES)
 
 
+def _image_and_text(name):
+    vision = _ENCODER | {"image_size": 32, "patch_size": 8}
+    text = _ENCODER | {"vocab_size": 50, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
+    config = hf.AutoConfig.for_model(
+        name, text_config=text, vision_config=vision, projection_dim=16
+    )
+    return hf.AutoModel.from_config(
+        config
+    ), lambda m: m(TOKENS, PICTURES[:2], return_loss=True).loss
+
+
 _BUILDERS = {
     "GPT-2": partial(_causal, "gpt2", n_embd=16, n_layer=1, n_head=4, vocab_size=50),
     "Llama": partial(_causal, "llama", **_DECODER),
@@ -77,6 +89,44 @@ _BUILDERS = {
         head_dim=4,
         num_local_experts=4,
         intermediate_size_mlp=24,
+    ),
+    "GPT-OSS": partial(_causal, "gpt_oss", **_DECODER | _EXPERTS, head_dim=4, num_local_experts=4),
+    "DBRX": partial(
+        _causal,
+        "dbrx",
+        d_model=16,
+        n_heads=4,
+        n_layers=1,
+        vocab_size=50,
+        attn_config={"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+        ffn_config={"hidden_size": 16, "ffn_hidden_size": 16, "moe_num_experts": 3, "moe_top_k": 2},
+    ),
+    "Qwen3-Next": partial(
+        _causal,
+        "qwen3_next",
+        **_DECODER | _EXPERTS | {"num_hidden_layers": 2},
+        layer_types=["linear_attention", "full_attention"],
+        head_dim=8,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=4,
+        linear_value_head_dim=6,
+        num_experts=4,
+        moe_intermediate_size=12,
+        shared_expert_intermediate_size=20,
+    ),
+    "Mamba": partial(
+        _causal, "mamba", hidden_size=16, state_size=4, num_hidden_layers=1, vocab_size=50
+    ),
+    "XLNet": partial(_causal, "xlnet", d_model=16, n_layer=1, n_head=4, d_inner=24, vocab_size=50),
+    "ModernBERT": lambda: _text(
+        hf.AutoModelForMaskedLM,
+        hf.ModernBertConfig(**_ENCODER, vocab_size=50, **_NO_SPECIAL_TOKENS),
+    ),
+    "CLIP": partial(_image_and_text, "clip"),
+    "SigLIP": partial(_image_and_text, "siglip"),
+    "timm ResNeXt": partial(
+        _from_timm, "resnext50_32x4d", layers=(1,) * 4, cardinality=2, channels=(64, 128, 64, 64)
     ),
     "BERT": lambda: _text(hf.AutoModelForMaskedLM, hf.BertConfig(**_ENCODER, vocab_size=50)),
     "T5": lambda: _text(hf.AutoModelForSeq2SeqLM, hf.T5Config(**_T5, decoder_start_token_id=0)),

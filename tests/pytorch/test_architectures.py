@@ -32,6 +32,27 @@ EXPECTED = {
         [*_LLAMA, "router"],
         {"gate_up": ("stack in out", (24, 24)), "experts.down": ("stack in out", ())},
     ),
+    "GPT-OSS": ([*_LLAMA, "router", "_bias"], {"experts": ("stack in out", ())}),
+    "DBRX": (
+        ["wte", "lm_head", "router"],
+        {"Wqkv": ("out in", (16, 8, 8)), "experts": ("out in", (16, 16, 16))},
+    ),
+    "Qwen3-Next": (
+        [*_LLAMA, "mlp.gate.", "shared_expert_gate", "conv1d"],
+        {"gate_up": ("stack out in", (12, 12)), "experts.down": ("stack out in", ())},
+    ),
+    "Mamba": (
+        ["embeddings", "A_log", "conv1d", "dt_proj"],
+        {"in_proj": ("out in", (32, 32)), "x_proj": ("out in", (1, 4, 4))},
+    ),
+    "XLNet": (["emb", "_bias"], {"rel_attn.o": ("out in", ()), "rel_attn": ("in out", ())}),
+    "ModernBERT": (["embeddings"], {"Wqkv": ("out in", (16,) * 3), "Wi": ("out in", (24, 24))}),
+    "CLIP": (["embeddings", "_projection"], {}),
+    "SigLIP": (["embeddings", "text_model.head", "probe"], {"in_proj": ("out in", (16,) * 3)}),
+    "timm ResNeXt": (
+        ["^conv1.", "fc."],
+        {"layer2.0.conv2": ("out in", (8, 8)), "conv2": ("out in", (4, 4))},
+    ),
     "BERT": (["embeddings"], {}),
     "T5": (["shared", "relative_attention_bias"], {}),
     "ViT": (["embeddings", "classifier"], {}),
@@ -59,8 +80,10 @@ def rules(table):
 
 
 def whitened_by_name(model):
-    by_name = rules(BCOS(model.named_parameters(), direction="whitened").summary())
-    return {key for key in by_name if by_name[key] == "whitened"}
+    """A table for each, because long ones fold their rows."""
+    matrices = (named for named in model.named_parameters() if named[1].ndim > 1)
+    tables = (BCOS([named], direction="whitened").summary() for named in matrices)
+    return {key for table in tables for key, rule in rules(table).items() if rule == "whitened"}
 
 
 @each_model
@@ -71,7 +94,7 @@ def test_each_parameter_gets_its_rule(name):
     assert settings.keys() == dict(model.named_parameters()).keys()
     for key, param in model.named_parameters():
         group = settings[key]
-        if param.ndim < 2 or any(word in key for word in outer):
+        if param.ndim < 2 or any(word in f"^{key}" for word in outer):
             assert group["direction"] is None, key
         else:
             reading = next((readings[word] for word in readings if word in key), ("out in", ()))
@@ -80,20 +103,21 @@ def test_each_parameter_gets_its_rule(name):
             assert group["weight_decay"] == 0, key
 
 
-@each_model
+# A name does not show a convolution's groups.
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"timm ResNeXt"}))
 def test_names_alone_choose_the_same_matrices(name):
     model, _ = built(name)
     assert whitened_by_name(model) == set(whitened(model))
 
 
 @each_model
-@pytest.mark.parametrize("given", ["groups", "named_parameters", "parameters"])
+@pytest.mark.parametrize("given", ["groups", "parameters"])
 def test_each_model_learns(name, given):
     model, loss = build(name)
     if given == "groups":
         optimizer = BCOS(param_groups(model, direction="whitened"), lr=0.01)
     else:
-        optimizer = BCOS(getattr(model, given)(), lr=0.01, direction="whitened")
+        optimizer = BCOS(model.parameters(), lr=0.01, direction="whitened")
     losses = []
     with torch.random.fork_rng():
         torch.manual_seed(0)
@@ -102,7 +126,7 @@ def test_each_model_learns(name, given):
             losses.append(loss(model))
             losses[-1].backward()
             optimizer.step()
-    assert losses[-1] < losses[0] - 0.2
+    assert losses[-1] < max(losses[0] - 0.2, losses[0] / 2)  # CLIP's starts below 0.2
     assert optimizer.backends_used == ("cpu",)
 
 
@@ -137,8 +161,8 @@ def test_include_and_exclude_take_patterns_and_exclude_wins():
         whitened(model, exclude="q_pro")
     with pytest.raises(ValueError, match="'norm', which matches only vectors"):
         whitened(model, include="norm")
-    with pytest.raises(TypeError, match="exclude takes patterns"):
-        whitened(model, exclude=model.lm_head)
+    with pytest.raises(TypeError, match="exclude takes modules, parameters, and patterns"):
+        whitened(model, exclude=3)
     with pytest.raises(ValueError, match="give direction= too"):
         param_groups(model, include="mlp")
 

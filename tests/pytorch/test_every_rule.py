@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from reference import MatrixReference
 from support import (
     all_three_backends,
     assert_identical,
@@ -198,12 +199,29 @@ def test_the_back_ends_limit_a_spike_alike(backend, rule):
 
 
 @each_matrix_rule
-def test_a_whole_gradient_that_grows_is_no_spike(rule):
+def test_a_whole_gradient_that_grows_for_good_is_caught_up_with(rule):
     optimizer = built(SETTINGS[rule], [(32, 32)], torch.float64, beta2=0.5, backend="portable")
     (param,) = params_of(optimizer)
     feed(optimizer, range(3))
     param.grad *= 1e9
-    optimizer.step()
+    for _ in range(1 if rule == "drop-in" else 40):
+        optimizer.step()
     state = optimizer.state[param]
-    r = state["row_moment" if rule == "drop-in" else "output_moment"]
-    torch.testing.assert_close(r.flatten(), 0.5 * param.grad.square().mean(dim=1))
+    r = state["row_moment"] * 2 if rule == "drop-in" else state["output_moment"]
+    torch.testing.assert_close(r.flatten(), param.grad.square().mean(dim=1))
+
+
+@pytest.mark.slow
+@all_three_backends
+@pytest.mark.parametrize("gain", [None, 4.0])
+def test_a_wild_batch_is_clipped_as_the_formula_says(backend, gain):
+    rule = {"factored": True} if gain else {"direction": "whitened"}
+    optimizer = built(rule, [(9, 16)], backend=backend)
+    (param,) = params_of(optimizer)
+    reference = MatrixReference(param.detach().cpu(), lr=0.01, gain=gain)
+    for step, scale in enumerate([1, 1, 1e6, 1]):
+        param.grad = scale * noise(param.shape, step, torch.float32).to(param.device)
+        optimizer.step()
+        reference.step(param.grad.cpu())
+    assert optimizer.state[param]["momentum"].abs().max() < 5
+    torch.testing.assert_close(param.cpu().double(), torch.tensor(reference.x), rtol=0, atol=1e-4)

@@ -157,7 +157,13 @@ def test_a_gradient_compression_state_opens():
     torch.testing.assert_close(in_processes(1, _reloaded_remainders)[0], stored, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["train-1.pt", pytest.param("train-2.pt", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "train-1.pt",
+        *(pytest.param(f"train-{version}.pt", marks=pytest.mark.slow) for version in (2, 3)),
+    ],
+)
 def test_a_training_run_resumes(name, tmp_path, monkeypatch):
     """Stopped after 2 of 4 steps. To keep the file small, each matrix repeats its first row."""
     monkeypatch.chdir(tmp_path)

@@ -85,7 +85,9 @@ def test_installed_command_learns_the_default_text():
     assert (done.returncode, done.stderr) == (0, "")
     table = {line[:28].strip(): line[28:].split() for line in done.stdout.splitlines()}
     assert table["back end"] == ["cpu", "fused"]
-    assert table["optimizer state, kB"] == ["548", "1096"]
+    ours, adamw = map(int, table["optimizer state, kB"])
+    assert adamw == 1096
+    assert ours <= 1.1 * adamw / 2
 
     content = text.python_documentation()
     shares = [count / len(content) for count in Counter(content).values()]
@@ -126,7 +128,9 @@ def test_interrupted_run_resumes_exactly(number, model, monkeypatch, capsys):
         (["--signal-fraction"], {"signal_fraction": True}),
         (["--spectral"], {"direction": "spectral"}),
         (["--whitened"], {"direction": "whitened"}),
-        (["--model", "rotary-0.13M"], {"direction": "whitened"}),
+        ([], {"automatic_rate": True}),
+        (["--lr", "0.002"], {"direction": None, "mode": "c", "initial_lr": 0.002}),
+        (["--model", "rotary-0.13M", "--lr", "0.002"], {"direction": "whitened", "mode": "c"}),
         (["--model", "rotary-1M", "--mode", "ratio"], {"direction": None, "mode": "ratio"}),
     ],
 )

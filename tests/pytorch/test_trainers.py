@@ -9,7 +9,7 @@ import torch
 from support import assert_identical, model_loss, small_model
 
 from stochapprox._demo.text import python_documentation
-from stochapprox.optim import BCOS, DropInBCOS, Monitor, release_gradients
+from stochapprox.optim import BCOS, AutoBCOS, DropInBCOS, Monitor, release_gradients
 
 pytestmark = pytest.mark.slow
 
@@ -117,6 +117,49 @@ def test_lightning_logs_the_momentum(kind, setting):
     trainer.fit(module(), batches)
     logged = pd.read_csv(Path(logger.log_dir, "metrics.csv"))[f"lr-{kind.__name__}-momentum"]
     assert logged.tolist() == [0.7] * 4
+
+
+def test_hugging_face_trainer_runs_autobcos_and_resumes_exactly():
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    tokens = torch.tensor(list(python_documentation()[: 32 * 200])).view(-1, 32)
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+
+    def trained(folder, resume=None):
+        torch.manual_seed(0)
+        size = {"vocab_size": 256, "n_positions": 32, "n_embd": 32, "n_layer": 1, "n_head": 2}
+        model = GPT2LMHeadModel(GPT2Config(bos_token_id=1, eos_token_id=1, **size))
+        settings = {"max_steps": 20, "save_steps": 10, "use_cpu": True, "disable_tqdm": True}
+        arguments = TrainingArguments(folder, warmup_steps=2, **settings)
+        trainer = Trainer(model, arguments, train_dataset=rows, optimizers=(AutoBCOS(model), None))
+        trainer.train(resume)
+        return model
+
+    unbroken = trained("first")
+    assert unbroken(tokens, labels=tokens).loss < 3.5  # it starts near log(256) = 5.5
+    assert_identical(trained("second", "first/checkpoint-10").state_dict(), unbroken.state_dict())
+
+
+def test_lightning_runs_autobcos_logs_its_rate_and_resumes_exactly():
+    from lightning.pytorch import Trainer, callbacks, loggers
+
+    module, settings, batches = lightning_parts()
+    module.configure_optimizers = lambda self: AutoBCOS(self)
+    module.on_train_batch_end = lambda self, *_: self.log("rate", self.optimizers().optimizer.rate)
+
+    def trained(epochs, resume=None):
+        monitor = callbacks.LearningRateMonitor("step", log_momentum=True)
+        logging = {"callbacks": [monitor], "logger": loggers.CSVLogger("logs")}
+        trainer = Trainer(log_every_n_steps=1, **logging | settings | {"max_epochs": epochs})
+        trainer.fit(module(), batches, ckpt_path=resume)
+        return trainer
+
+    trained(1).save_checkpoint("half.ckpt")
+    unbroken, resumed = trained(2), trained(2, "half.ckpt")
+    assert_identical(resumed.model.state_dict(), unbroken.model.state_dict())
+    rates = pd.read_csv(Path(unbroken.logger.log_dir, "metrics.csv"))["rate"].dropna()
+    assert len(rates) == 8
+    assert rates.iloc[-1] == pytest.approx(unbroken.optimizers[0].rate)
 
 
 def train(model, optimizer, backward=torch.Tensor.backward):

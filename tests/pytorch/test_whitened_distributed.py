@@ -17,13 +17,14 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from stochapprox.optim import BCOS, param_groups
+from stochapprox.optim import BCOS, AutoBCOS, param_groups
 from stochapprox.optim._distributed import owners
 
 pytestmark = pytest.mark.slow
 
 CLOSE = {"rtol": 0, "atol": 1e-8}  # float64, with sums in another order
 STEPS = 4
+RATES = {BCOS: 0.02, AutoBCOS: 1.0}
 MATRICES = 5 * 3 + 2 + 2 * 2 + 2  # that are whitened in a step
 
 
@@ -89,6 +90,14 @@ def with_recipe(model, release=False, **settings):
     return train(model, optimizer)
 
 
+def automatically(model, release=False, **settings):
+    """The weights, and the rate."""
+    optimizer = AutoBCOS(groups_of(model), **settings)
+    if release:
+        optimizer.release_gradients()
+    return train(model, optimizer)[0], optimizer.rate
+
+
 @cache
 def alone():
     weights, count = with_recipe(Model())
@@ -125,10 +134,17 @@ def on_three(folder):
     model = DistributedDataParallel(Model())
     results["ZeRO"] = train(model, ZeroRedundancyOptimizer(groups_of(model), BCOS, lr=0.02))
 
-    model = sharded((3,))
-    optimizer = BCOS(groups_of(model), 0.02)
-    train(model, optimizer, range(2))
-    dcp.save(checkpoint_of(model, optimizer), checkpoint_id=folder)
+    results["automatic, DDP"] = automatically(DistributedDataParallel(Model()))
+    results["automatic, FSDP2"] = automatically(sharded((3,)))
+    results["automatic, FSDP2, release"] = automatically(sharded((3,)), release=True)
+    with pytest.raises(ValueError, match="a rate of its own"):
+        ZeroRedundancyOptimizer(groups_of(DistributedDataParallel(Model())), AutoBCOS)
+
+    for kind in RATES:
+        model = sharded((3,))
+        optimizer = kind(groups_of(model), RATES[kind])
+        train(model, optimizer, range(2))
+        dcp.save(checkpoint_of(model, optimizer), checkpoint_id=folder / kind.__name__)
 
     for keeps in (False, True):
         flat = FullyShardedDataParallel(Model(), device_id="cpu", use_orig_params=keeps)
@@ -139,14 +155,14 @@ def on_three(folder):
     return results
 
 
-def resumed(model, folder):
-    optimizer = BCOS(groups_of(model), 0.02)
+def resumed(model, folder, kind=BCOS):
+    optimizer = kind(groups_of(model), RATES[kind])
     saved = checkpoint_of(model, optimizer)
-    dcp.load(saved, checkpoint_id=folder)
+    dcp.load(saved, checkpoint_id=folder / kind.__name__)
     set_state_dict(
         model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
     )
-    return train(model, optimizer, range(2, STEPS))
+    return train(model, optimizer, range(2, STEPS))[0], getattr(optimizer, "rate", None)
 
 
 def by_columns(param):
@@ -158,6 +174,9 @@ def on_four(folder):
         "HSDP": with_recipe(sharded((2, 2))),
         "by columns": with_recipe(sharded((2, 2), shard_placement_fn=by_columns)),
         "resumed": resumed(sharded((4,)), folder),
+        "automatic, HSDP": automatically(sharded((2, 2))),
+        "automatic, by columns": automatically(sharded((2, 2), shard_placement_fn=by_columns)),
+        "automatic, resumed": resumed(sharded((4,)), folder, AutoBCOS),
     }
 
 
@@ -180,6 +199,19 @@ ONE_OWNER = ["DDP", "DDP, promised", "ZeRO", "FSDP2", "FSDP2, portable", "FSDP2,
 def test_gives_one_process_s_result(ranks, name):
     for weights, _ in ranks[name]:
         torch.testing.assert_close(weights, alone(), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "name", ["DDP", "FSDP2", "FSDP2, release", "HSDP", "by columns", "resumed"]
+)
+def test_every_process_finds_one_process_s_rate(ranks, name):
+    """The estimate is worked out in float32."""
+    expected, rate = automatically(Model())
+    assert rate > 2 / (1024 * 5**0.5)  # twice its start
+    (found,) = {found for _, found in ranks[f"automatic, {name}"]}
+    assert found == pytest.approx(rate, rel=1e-5)
+    for weights, _ in ranks[f"automatic, {name}"]:
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ONE_OWNER)

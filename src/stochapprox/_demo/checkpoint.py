@@ -12,8 +12,9 @@ from stochapprox._demo.options import InputError, TrainingSettings
 from stochapprox._files import replacing
 
 NAME = "checkpoint.pt"
-# Version 2 adds the settings "model" and "whitened", whose defaults are what version 1 ran.
-_FORMAT_VERSION = 2
+# Version 2 adds the settings "model" and "whitened", and version 3 "automatic". Their defaults are
+# what the earlier versions ran.
+_FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Checkpoint:
             _verify(content)
             stored = torch.load(content, map_location="cpu", weights_only=True)
             version = stored.pop("format_version")
-            if version in (1, _FORMAT_VERSION):
+            if version in range(1, _FORMAT_VERSION + 1):
                 return Checkpoint(**stored | {"settings": TrainingSettings(**stored["settings"])})
         except Exception as error:  # a damaged file can fail in any way
             raise InputError(

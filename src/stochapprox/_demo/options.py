@@ -49,9 +49,12 @@ class TrainingSettings:
     spectral: bool = False
     model: str = GPT2
     whitened: bool = False
+    automatic: bool = False  # AutoBCOS, whose `lr` multiplies the rate that it finds
 
     @property
     def recipe(self) -> str:
+        if self.automatic:
+            return "AutoBCOS"
         if self.whitened:
             return "the whitened direction"
         return "the spectral direction" if self.spectral else f"mode {self.mode}"
@@ -80,6 +83,8 @@ class Options:
     def new_settings(self) -> TrainingSettings:
         rotary = ROTARY_MODELS.get(self.model or GPT2)
         chosen = self.mode or self.block or self.signal_fraction or self.spectral
+        if not (chosen or self.whitened or self.lr):
+            return replace(TrainingSettings(1.0, automatic=True), **self._given())
         whitened = bool(self.whitened or (rotary and not chosen))
         if whitened and self.spectral:
             raise InputError("--whitened and --spectral are two directions: choose one")

@@ -10,7 +10,7 @@ from stochapprox._demo.options import ADAMW_RATE, ROTARY_MODELS, InputError, Tra
 from stochapprox._demo.rotary_model import RotaryGPT
 from stochapprox._demo.team import Team
 from stochapprox._demo.trainer import LinearSchedule, Schedule, Trainer
-from stochapprox.optim import BCOS, param_groups
+from stochapprox.optim import BCOS, AutoBCOS, param_groups
 
 _ROTARY_ADAMW_BETAS = (0.8, 0.95)  # from the same searches as the rates
 
@@ -35,6 +35,10 @@ def _model(settings: TrainingSettings) -> LanguageModel:
 
 
 def _bcos(model: LanguageModel, settings: TrainingSettings) -> torch.optim.Optimizer:
+    if settings.automatic:
+        return AutoBCOS(
+            [g | {"replicated": True} for g in param_groups(model, direction="whitened")]
+        )
     direction: Literal["whitened"] | None = "whitened" if settings.whitened else None
     choices = {name: getattr(settings, name) for name in ("mode", "block", "signal_fraction")}
     try:

@@ -15,6 +15,7 @@ from stochapprox import plot
 from stochapprox._demo.options import InputError
 from stochapprox._demo.trainer import Trainer
 from stochapprox._files import replacing
+from stochapprox.optim import AutoBCOS
 
 _TABLE, _PICTURE = CURVE_FILES = "loss.csv", "loss.png"
 _SAMPLE_BYTES = 300
@@ -97,9 +98,12 @@ def _picture(trainers: dict[str, Trainer]) -> bytes:
 def _summary(trainer: Trainer) -> dict[str, str]:
     values = [value for state in trainer.optimizer.state.values() for value in state.values()]
     state_bytes = sum(value.nbytes for value in values if isinstance(value, Tensor))
+    peak = trainer.optimizer.param_groups[0]["initial_lr"]
     return {
         "validation loss, nats/byte": f"{trainer.validation[trainer.steps_done]:.3f}",
-        "peak learning rate": f"{trainer.optimizer.param_groups[0]['initial_lr']:g}",
+        "peak learning rate": "automatic"
+        if isinstance(trainer.optimizer, AutoBCOS)
+        else f"{peak:g}",
         "training step, ms": f"{1e3 * median(trainer.step_seconds):.1f}",
         "optimizer step, ms": f"{1e3 * median(trainer.optimizer_seconds):.2f}",
         "optimizer state, kB": f"{state_bytes / 1e3:.0f}",

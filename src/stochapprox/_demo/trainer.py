@@ -73,7 +73,6 @@ class Trainer:
         self.batch_size = batch_size
         self.accumulate = accumulate
         self.autocast = autocast  # the forward pass, to bfloat16
-        self.criterion = cross_entropy
         self.device = model.head.weight.device
         self.team = team or Team(self.device)
         self.replica = DistributedDataParallel(model) if self.team.size > 1 else model
@@ -138,7 +137,7 @@ class Trainer:
         windows = windows.to(self.device)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
             logits = model(windows[:, :-1])
-        return self.criterion(logits, windows[:, 1:])
+        return cross_entropy(logits, windows[:, 1:])
 
     def _clock(self) -> float:
         if self.device.type != "cpu":

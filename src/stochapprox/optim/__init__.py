@@ -4,6 +4,7 @@ from stochapprox._extras import require_extra as _require_extra
 
 _require_extra("torch")
 
+from stochapprox.optim._auto import AutoBCOS  # noqa: E402
 from stochapprox.optim._bcos import BCOS, release_gradients  # noqa: E402
 from stochapprox.optim._distributed.compression import GradientCompression, compress_gradients  # noqa: E402
 from stochapprox.optim._drop_in import DropInBCOS  # noqa: E402
@@ -13,6 +14,7 @@ from stochapprox.optim._quantization import quantize_weights  # noqa: E402
 
 __all__ = [
     "BCOS",
+    "AutoBCOS",
     "DropInBCOS",
     "GradientCompression",
     "Monitor",

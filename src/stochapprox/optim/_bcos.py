@@ -303,8 +303,7 @@ class BCOS(FusedUnscaling, Optimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step_all_groups(self) -> None:
         grad_scale, found_inf = self._scaler_values()
-        release = active_release(self)
-        if release and found_inf is not None:
+        if found_inf is not None and active_release(self):
             raise RuntimeError(
                 "GradScaler cannot work with release_gradients(): the backward pass has already "
                 "stepped on scaled gradients. Start again in bfloat16, which needs no scaler"
@@ -313,14 +312,22 @@ class BCOS(FusedUnscaling, Optimizer):
         planner = self._planner_for_now()
         with torch.set_grad_enabled(False):
             step = planner.prepare(self.param_groups, self.state)
+            if grad_scale is not None or found_inf is not None:
+                step.unscale(grad_scale, found_inf)
             with _interrupts.Deferred():
-                self._run(planner, step, grad_scale, found_inf)
-                if release:
-                    release._end_step(self)
-                self.backends_used = tuple(sorted(self._backends_so_far))
-                self._backends_so_far.clear()
+                self._run(planner, step)
+                self._end_step()
         if step.new_states and all(map(unseeded, step.new_states.values())):  # a dry run
             self._momentum_setting.hide(self.param_groups)
+
+    def _end_step(self) -> None:
+        if release := active_release(self):
+            release._end_step(self)
+        self.backends_used = tuple(sorted(self._backends_so_far))
+        self._backends_so_far.clear()
+
+    def _check_can_accumulate(self) -> None:
+        """Raise if the class itself, apart from its rules, needs each batch's whole gradient."""
 
     def _update_one(self, index: int, param: Tensor) -> None:
         self._momentum_setting.update(self.param_groups)
@@ -331,18 +338,9 @@ class BCOS(FusedUnscaling, Optimizer):
         """A graph's tables are uploaded only when it is replayed, so it has a plan of its own."""
         return Planner() if backends.capturing(_CUDA) else self._planner
 
-    def _run(
-        self,
-        planner: Planner,
-        step: ReadyStep,
-        grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> None:
+    def _run(self, planner: Planner, step: ReadyStep) -> None:
         with planner.scratch:
             for ready in step.launches:
-                if grad_scale is not None or found_inf is not None:
-                    k = ready.k._replace(grad_scale=grad_scale, found_inf=found_inf)
-                    ready = ready._replace(k=k)
                 ready.run()
                 self._backends_so_far.add(ready.launch.backend)
         self.state.update(step.new_states)
@@ -362,16 +360,15 @@ class BCOS(FusedUnscaling, Optimizer):
     def state_dict(self) -> StateDict:
         """Return the state and settings, in a form that loads with `weights_only=True`."""
         self._momentum_setting.update(self.param_groups, may_show=False)
-        release = active_release(self)
-
-        def make_storable(_: Optimizer, checkpoint: StateDict) -> None:
-            checkpoint["state"] = checkpoints.stored_states(checkpoint, self.param_groups)
-            if release:
-                release._on_checkpoint(checkpoint, self.param_groups)
-            checkpoint["param_groups"] = list(map(checkpoints.storable, checkpoint["param_groups"]))
-
-        with self.register_state_dict_post_hook(make_storable, prepend=True):
+        hook: Any = type(self)._make_storable
+        with self.register_state_dict_post_hook(hook, prepend=True):
             return super().state_dict()
+
+    def _make_storable(self, checkpoint: StateDict) -> None:
+        checkpoint["state"] = checkpoints.stored_states(checkpoint, self.param_groups)
+        if release := active_release(self):
+            release._on_checkpoint(checkpoint, self.param_groups)
+        checkpoint["param_groups"] = list(map(checkpoints.storable, checkpoint["param_groups"]))
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from a checkpoint of this class, the authors' BCOS or pytorch-optimizer's.
@@ -388,7 +385,10 @@ class BCOS(FusedUnscaling, Optimizer):
         # PyTorch would cast the state to each parameter's dtype and share the checkpoint's
         # memory, so it is shown the groups alone. Hooks keep ours inside those of the user.
         def read(_: Optimizer, checkpoint: StateDict) -> dict[str, Any]:
+            nonlocal live_groups
+            live_groups = checkpoints.regrouped(checkpoint, live_groups)
             groups, fitted = checkpoints.read(checkpoint, live_groups)
+            self.param_groups = live_groups
             states.update(fitted)
             return {"state": {}, "param_groups": groups}
 
@@ -413,6 +413,8 @@ def release_gradients(
     inner = unwrapped(optimizer)
     if not isinstance(inner, BCOS):
         raise TypeError(f"only BCOS can release gradients, not {type(inner).__name__}")
+    if accumulate:
+        inner._check_can_accumulate()
     return releasing.start(inner, inner._update_one, accumulate, clip)
 
 

@@ -9,20 +9,22 @@ from torch import Tensor, nn
 
 from stochapprox._arguments import one_of
 from stochapprox.optim import _summary
-from stochapprox.optim._roles import anatomy, classify
+from stochapprox.optim._roles import anatomy, classify, heads
 from stochapprox.optim._roles.classify import Kind
 from stochapprox.optim._roles.layout import USE_FSDP2
 from stochapprox.optim._rules.choice import EMBEDDING_GAIN, FACTORED_GAIN, HIDDEN_RULES
 from stochapprox.optim._rules.transformed import SPECTRAL
 from stochapprox.optim._settings import Group
 
-Patterns = str | Iterable[str]
+Selection = str | nn.Module | Tensor | Iterable[str | nn.Module | Tensor] | None
 
 # With row blocks every hidden row moves by about lr, as coordinates do in mode "c".
 _SPECTRAL_GROUP = {"mode": "m", "block": "row", "direction": SPECTRAL, "signal_fraction": False}
 
 
 class _PrintableGroups(list[Group]):
+    model: nn.Module | None = None  # so that `AutoBCOS` can sort them further
+
     def __str__(self) -> str:
         return _summary.of_groups(self)
 
@@ -37,10 +39,12 @@ def param_groups(
     model: nn.Module,
     *,
     direction: str | None = None,
-    include: Patterns = (),
-    exclude: Patterns = (),
+    include: Selection = (),
+    exclude: Selection = (),
     spectral: bool = False,
-    head: nn.Module | None = None,
+    head: Selection = None,
+    embedding: Selection = (),
+    no_decay: Selection = (),
 ) -> list[dict[str, Any]]:
     """Return parameter groups that exempt biases and norms from weight decay.
 
@@ -60,15 +64,16 @@ def param_groups(
         processes share out the matrix products, and so must all take every step.
 
         "spectral" is Muon's direction, with row blocks. All else keeps the optimizer's settings.
-    include, exclude : str or list of str
+    include, exclude : module, parameter, str, or a list of those
         Matrices that must get the direction, and that must not. A pattern such as "lm_head" or
         "layers.0.*.weight" matches any run of whole components of a name. `exclude` wins.
     spectral : bool
         The same as ``direction="spectral"``.
-    head : torch.nn.Module, optional
-        The output layer, or a module that holds several. By default it is what the model's
-        `get_output_embeddings()` returns, or else the last linear or convolutional layer that the
-        model registers.
+    head : the same kinds, optional
+        The output layers. By default they are what the model's `get_output_embeddings()` returns,
+        or else the layers whose outputs no other layer takes, and the last one.
+    embedding, no_decay : the same kinds
+        Further tables that are looked up by row, and further parameters to exempt from decay.
 
     Returns
     -------
@@ -100,19 +105,21 @@ def param_groups(
     if spectral and direction in HIDDEN_RULES:
         raise ValueError(f"give direction={direction!r} or spectral=True, not both")
     direction = SPECTRAL if spectral else direction
-    if head is not None and not (direction and any(head is module for module in model.modules())):
-        raise ValueError("head must be a submodule of the model, and goes with a direction")
-    if (include or exclude) and not direction:
-        raise ValueError("include and exclude choose what gets a direction: give direction= too")
     _check_shapes(model, direction)
 
-    chosen = dict.fromkeys(_matching(model, "include", include), True)
-    chosen |= dict.fromkeys(_matching(model, "exclude", exclude), False)
+    chosen = dict.fromkeys(_selected(model, "include", include), True)
+    chosen |= dict.fromkeys(_selected(model, "exclude", exclude), False)
+    tables, outputs = _selected(model, "embedding", embedding), _selected(model, "head", head)
+    if (chosen or tables or outputs) and not direction:
+        raise ValueError(
+            "include, exclude, head and embedding choose what gets a direction: give direction= too"
+        )
     places = anatomy.places(model)
     if head is None and direction:
-        head = anatomy.find_head(model, outside_blocks=direction != SPECTRAL)
-    kinds = anatomy.kinds(places, head)
+        outputs = heads.find(model, places)
+    kinds = anatomy.kinds(places, tables, outputs)
     undecayed = {param for param, kind in kinds.items() if kind == Kind.GAIN}
+    undecayed |= _selected(model, "no_decay", no_decay)
     settings: dict[Tensor, Group] = {param: {} for param in places}
     if direction in HIDDEN_RULES:
         undecayed |= anatomy.declared_undecayed(model)
@@ -124,7 +131,7 @@ def param_groups(
             # As Muon is used: on every layer's weight, but for the embeddings and the head.
             is_inner_weight = kinds[param] > Kind.HEAD and "weight" in place.name
             if chosen.get(param, is_inner_weight) and classify.is_matrix(param.shape):
-                settings[param] = _SPECTRAL_GROUP
+                settings[param] = _SPECTRAL_GROUP | settings[param]
     return _grouped(model, settings)
 
 
@@ -148,29 +155,64 @@ def _grouped(model: nn.Module, settings: dict[Tensor, Group]) -> list[Group]:
         group["params"].append(param)
         group["param_names"].append(name)
     order = sorted(groups.values(), key=lambda g: (not g.get("direction"), "weight_decay" in g))
-    return _PrintableGroups(order)
+    printable = _PrintableGroups(order)
+    printable.model = model
+    return printable
 
 
-def _matching(model: nn.Module, argument: str, patterns: Patterns) -> set[Tensor]:
+def _selected(model: nn.Module, argument: str, selection: Selection) -> set[Tensor]:
+    if isinstance(selection, str | nn.Module | Tensor) or not isinstance(selection, Iterable):
+        selection = [] if selection is None else [selection]
+    named: list[tuple[str, Tensor]] = list(model.named_parameters(remove_duplicate=False))
     found: set[Tensor] = set()
-    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
-    for pattern in patterns if several else [patterns]:
-        if not isinstance(pattern, str):
-            raise TypeError(f"{argument} takes patterns of names, such as 'head', not {pattern!r}")
-        named = model.named_parameters(remove_duplicate=False)
-        matches = {param for name, param in named if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
-        if not matches:
-            raise ValueError(
-                f"{argument} has the pattern {pattern!r}, which matches no parameter's name. It "
-                "must cover whole components, so use * for part of one"
+    for item in selection:
+        if isinstance(item, str):
+            matches = {param for name, param in named if fnmatchcase(f".{name}.", f"*.{item}.*")}
+            if not matches:
+                raise ValueError(
+                    f"{argument} has the pattern {item!r}, which matches no parameter's name. It "
+                    "must cover whole components, so use * for part of one"
+                )
+        elif isinstance(item, nn.Module | Tensor):
+            matches = {item} if isinstance(item, Tensor) else set(item.parameters())
+            if not matches <= {param for _, param in named}:
+                raise ValueError(f"{argument} must be a submodule of the model, or its parameter")
+        else:
+            raise TypeError(
+                f"{argument} takes modules, parameters, and patterns of names such as 'head', "
+                f"not {item!r}"
             )
         if argument == "include" and not any(classify.is_matrix(each.shape) for each in matches):
             raise ValueError(
-                f"{argument} has the pattern {pattern!r}, which matches only vectors. They never "
+                f"{argument} has the pattern {item!r}, which matches only vectors. They never "
                 "get a direction, so leave it out"
             )
         found |= matches
     return found
+
+
+def for_recipe(given: nn.Module | Iterable[Group]) -> list[Group]:
+    """The whitened recipe's groups, from a model or from any result of `param_groups`."""
+    if isinstance(given, nn.Module):
+        return param_groups(given, direction="whitened")
+    groups = list(given) if isinstance(given, Iterable) else [given]
+    if all(isinstance(group, dict) and "direction" in group for group in groups):
+        return groups
+    model = getattr(given, "model", None)
+    if model is None or any(group.get("direction") for group in groups):
+        raise TypeError(
+            "AutoBCOS must know which layers are embeddings and heads: pass it the model itself, "
+            "not model.parameters(), or else param_groups(model, direction='whitened')"
+        )
+    parts = []
+    for group in groups:
+        own = set(group["params"])
+        for rule in param_groups(model, direction="whitened"):
+            named = zip(rule["param_names"], rule["params"], strict=True)
+            if shared := {name: param for name, param in named if param in own}:
+                members = {"params": list(shared.values()), "param_names": list(shared)}
+                parts.append(rule | group | members)
+    return parts
 
 
 def _recipe(
@@ -182,7 +224,7 @@ def _recipe(
 ) -> dict[Tensor, Group]:
     """`chosen` says whether the user gave a parameter the direction."""
     # Other embeddings are added to one that is also the head, and must not outgrow it.
-    embedding_gain = FACTORED_GAIN if anatomy.has_tied_embedding(places) else EMBEDDING_GAIN
+    embedding_gain = FACTORED_GAIN if anatomy.has_tied_embedding(places, kinds) else EMBEDDING_GAIN
     sharing = {"replicated": True} if anatomy.spans_all_processes(model) else {}
     settings: dict[Tensor, Group] = {}
     for param, kind in kinds.items():

@@ -28,6 +28,7 @@ _ABSENT_FEATURES = {
     "amsgrad": "its running maximum of v needs a second tensor of the parameter's size",
     "differentiable": "the step writes in place, out of autograd's sight",
 }
+AUTOMATIC = "automatic_rate"  # marks the groups of `AutoBCOS`
 USE_DROP_IN = "To keep AdamW's settings, use stochapprox.optim.DropInBCOS"
 # A change to any of these needs a new plan. `param_groups` sets the last five, and they have no
 # defaults.
@@ -109,7 +110,8 @@ def read_numbers(group: Group) -> Numbers:
     beta, beta2 = _betas(group)
     if beta2 is not None:
         MODES[group["mode"]].resolve_beta2(beta, beta2)  # some modes refuse one
-    decay = _number("weight_decay", group["weight_decay"])
+    follows_rate = group["weight_decay"] is None and AUTOMATIC in group
+    decay = 0.0 if follows_rate else _number("weight_decay", group["weight_decay"])
     decoupled = flag("decoupled_weight_decay", group["decoupled_weight_decay"])
     return Numbers(
         _learning_rate(group["lr"]),

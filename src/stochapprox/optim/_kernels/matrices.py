@@ -13,6 +13,7 @@ from stochapprox.optim._kernels.batch import Batch
 from stochapprox.optim._kernels.spec import Coefficients
 
 INPUT_DAMPING = 0.01  # δ
+SURGE = 64.0  # times the usual mean of G², beyond which a whole gradient is clipped
 
 
 class Matrix(NamedTuple):
@@ -78,7 +79,7 @@ class MatrixPasses(ABC):
 
     @abstractmethod
     def advance(self, takes_roots: bool = False) -> None:
-        """Limit any spike in `squares`, average them into r and c, and set `bounds`.
+        """Limit any spike or surge in `squares`, average them into r and c, and set `bounds`.
 
         `scales` ← a and b, or their square roots. The later passes call those a and b too.
         """

@@ -19,7 +19,7 @@ class Coefficients(NamedTuple):
 
     lr: float | Tensor  # a tensor only on an accelerator, where reading it would synchronise
     gain: float
-    decoupled_decay: float
+    decoupled_decay: float | Tensor  # likewise
     coupled_decay: float
     sign: float  # of the gradient: −1 under `maximize`
     beta: float

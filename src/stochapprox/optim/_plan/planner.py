@@ -5,7 +5,7 @@ it changes, or a tensor's dtype, shape or strides, or which parameters have grad
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from copy import copy
 from dataclasses import dataclass, field
 from operator import attrgetter, is_
@@ -33,10 +33,20 @@ from stochapprox.optim._state.tensors import State
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 20, 1 << 24
 
 
+Scale = Callable[[Group, Numbers], Numbers]
+
+
 @dataclass(slots=True)
 class ReadyStep:
     launches: list[ReadyLaunch] = field(default_factory=list)
     new_states: dict[Tensor, State] = field(default_factory=dict)
+
+    def unscale(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        """Have the kernels do GradScaler's work."""
+        self.launches = [
+            each._replace(k=each.k._replace(grad_scale=grad_scale, found_inf=found_inf))
+            for each in self.launches
+        ]
 
 
 class _GroupPlan(NamedTuple):
@@ -56,9 +66,13 @@ class _GroupPlan(NamedTuple):
 
 
 class Planner:
-    """With `accumulates`, it plans each rule's accumulation in place of its step."""
+    """With `accumulates`, it plans each rule's accumulation in place of its step.
 
-    def __init__(self, accumulates: bool = False) -> None:
+    `scale` turns the numbers that a group states into those of the step.
+    """
+
+    def __init__(self, accumulates: bool = False, scale: Scale = lambda _, stated: stated) -> None:
+        self._scale = scale
         self.scratch = Scratch()
         self._accumulates = accumulates
         self._plans: dict[Hashable, _GroupPlan] = {}
@@ -86,7 +100,7 @@ class Planner:
     ) -> None:
         group, key = groups[index], (index, id(only))
         plan = self._plans.get(key)
-        ready = _confirmed(plan, group, states) if plan and plan.holds(group) else None
+        ready = _confirmed(plan, group, states, self._scale) if plan and plan.holds(group) else None
         if ready is None:
             self._plans.pop(key, None)
             plan, ready = self._plan(step.new_states, groups, index, states, only)
@@ -135,7 +149,8 @@ class Planner:
                 new_states[param] = state
             checker.check_capture(param, backend, makes_state=param in new_states)
 
-        replicated = group.get("replicated", False) and not any(map(_is_partitioned, groups))
+        replicated = group.get("replicated", False) and not any(map(is_partitioned, groups))
+        numbers = self._scale(group, numbers)
         ready = []
         for (rule, backend, route, *_), alike_params in members.items():
             example = alike_params[0]
@@ -160,10 +175,10 @@ class Planner:
 
 
 def _confirmed(
-    plan: _GroupPlan, group: Group, states: Mapping[Tensor, State]
+    plan: _GroupPlan, group: Group, states: Mapping[Tensor, State], scale: Scale
 ) -> list[ReadyLaunch] | None:
     try:
-        numbers = _settings.read_numbers(group)
+        numbers = scale(group, _settings.read_numbers(group))
     except (KeyError, TypeError, ValueError):  # the checks will name it, and its group
         return None
     ready = []
@@ -194,7 +209,7 @@ def _batches(
     return [params[run.start : run.stop] for run in runs]
 
 
-def _is_partitioned(group: Group) -> bool:
+def is_partitioned(group: Group) -> bool:
     """ZeroRedundancyOptimizer gives a process some of a group's parameters, but all its names."""
     return bool(group.get("param_names")) and not _settings.param_names(group)
 

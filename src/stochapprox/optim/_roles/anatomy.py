@@ -14,23 +14,40 @@ def places(model: nn.Module) -> dict[Tensor, list[Place]]:
     """A tied parameter has several."""
     found: dict[Tensor, list[Place]] = {}
     modules = dict(model.named_modules())
+    in_blocks = _in_blocks(model)
     for path, holder in modules.items():
         # A parametrization, such as weight_norm, moves a layer's weight into a module of its own.
         owner = f".{path}".partition(".parametrizations.")[0].removeprefix(".")
         parent = modules[owner.rpartition(".")[0]] if owner else None
         for name, param in holder.named_parameters(path, recurse=False):
-            place = Place(name, param.shape, modules[owner], parent, holder)
+            place = Place(name, param.shape, modules[owner], parent, holder, holder in in_blocks)
             found.setdefault(param, []).append(place)
     return found
 
 
-def kinds(places: dict[Tensor, list[Place]], head: nn.Module | None) -> dict[Tensor, Kind]:
-    found = {param: min(map(classify.kind_of, own)) for param, own in places.items()}
-    in_head = set() if head is None else set(head.parameters())
-    return {x: min(kind, Kind.HEAD) if x in in_head else kind for x, kind in found.items()}
+def _in_blocks(model: nn.Module) -> set[nn.Module]:
+    """A block is a module of the model's own making, in a list or a sequence."""
+    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+    plain = (nn.Sequential, *classify.LAYERS)
+    blocks = [block for each in lists for block in each if not isinstance(block, plain)]
+    return {module for block in blocks if block is not None for module in block.modules()}
 
 
-def has_tied_embedding(places: dict[Tensor, list[Place]]) -> bool:
+def kinds(
+    places: dict[Tensor, list[Place]], embeddings: set[Tensor], heads: set[Tensor]
+) -> dict[Tensor, Kind]:
+    stated = dict.fromkeys(heads, Kind.HEAD) | dict.fromkeys(embeddings, Kind.EMBEDDING)
+    return {
+        param: min(stated.get(param, Kind.HIDDEN), *map(classify.kind_of, own))
+        for param, own in places.items()
+    }
+
+
+def has_tied_embedding(places: dict[Tensor, list[Place]], kinds: dict[Tensor, Kind]) -> bool:
+    """Hidden layers that lead to no output layer must end in a product with the embedding."""
+    matrices = [kind for param, kind in kinds.items() if param.ndim == 2]
+    if Kind.HIDDEN in matrices and not {Kind.HEAD, Kind.OUTER} & set(matrices):
+        return True
     return any(
         len({isinstance(place.module, classify.EMBEDDINGS) for place in own}) > 1
         for own in places.values()
@@ -56,18 +73,3 @@ def declared_undecayed(model: nn.Module) -> set[Tensor]:
         for name, param in module.named_parameters()
         if fnmatchcase(f"{name}.", f"{pattern}.*")
     }
-
-
-def find_head(model: nn.Module, outside_blocks: bool = False) -> nn.Module | None:
-    """With `outside_blocks`, a model that ends inside one of a list of blocks has none."""
-    for module in model.modules():  # the model may be wrapped, as by DistributedDataParallel
-        getter = getattr(module, "get_output_embeddings", None)
-        if callable(getter) and isinstance(head := getter(), nn.Module):
-            return head
-    layers = [module for module in model.modules() if isinstance(module, classify.LAYERS)]
-    last = layers[-1] if layers else None
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    blocks = [block for each in lists for block in each if block is not last]
-    if outside_blocks and any(last is module for block in blocks for module in block.modules()):
-        return None
-    return last

@@ -20,6 +20,8 @@ class MatrixLayout:
     parts: tuple[int, ...] = ()
 
     def __str__(self) -> str:
+        if len(self.parts) > 3 and len(set(self.parts)) == 1:
+            return f"{self.axes}; {len(self.parts)} parts of {self.parts[0]}"
         return f"{self.axes}; {' + '.join(map(str, self.parts))}" if self.parts else self.axes
 
     @property

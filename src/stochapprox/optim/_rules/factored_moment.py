@@ -16,8 +16,11 @@ long as it is remembered. So if both a row's and a column's sum of G² pass
     L = 2·(the usual sum of G² over the whole matrix) + 100·(the largest rᵢ·cⱼ / mean(c)),
 
 each such sum counts as L. The usual sum comes from mean(c), or from the present median row or
-column if that is larger: a whole gradient may grow, by any factor. A rule that measures G before it
-moves also clips G at √L.
+column if that is larger. A rule that measures G before it moves also clips G at √L.
+
+One wild batch would fill such a rule's momentum, which it would then follow at full speed for a
+hundred steps. So if the mean of G² in both the median row and the median column passes 64·mean(c),
+it clips G at 8·√mean(c). A gradient that stays so large is caught up with in a few steps.
 
 References
 ----------

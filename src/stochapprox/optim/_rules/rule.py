@@ -23,7 +23,7 @@ class Numbers(NamedTuple):
     beta: float
     beta2: float | None  # if not the rule's default
     eps: float
-    decoupled_decay: float
+    decoupled_decay: float | Tensor  # likewise
     coupled_decay: float
     maximize: bool
 

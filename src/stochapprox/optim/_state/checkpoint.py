@@ -1,6 +1,7 @@
 """The stored form of the optimizer, and its translation from other BCOS implementations."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ from stochapprox._modes import MODES, MOMENTUM, SECOND_MOMENT, either, mode_name
 from stochapprox.optim import _settings
 from stochapprox.optim._formats import format_named
 from stochapprox.optim._formats.codes import Codes
+from stochapprox.optim._roles.classify import bare_name
 from stochapprox.optim._rules.transformed import CALLABLE
-from stochapprox.optim._settings import USE_DROP_IN, Group, describe_param, param_names
+from stochapprox.optim._settings import AUTOMATIC, USE_DROP_IN, Group, describe_param, param_names
 from stochapprox.optim._state import from_adamw, tensors
 from stochapprox.optim._state.tensors import State
 
 # Kept in each group, because torch.distributed.checkpoint drops other top-level keys. Version 2
-# added rules and formats. Version 3 stores `state_dtype` by its name: that library refuses a dtype.
+# added rules and formats. Version 3 adds `AutoBCOS`, and stores `state_dtype` by its name: that
+# library refuses a dtype.
 #
 # It also asks an old checkpoint for every key of the new optimizer's. So no version may rename,
 # reshape or add a state tensor or a setting, for settings that a release could already have.
@@ -68,6 +71,35 @@ def own_settings(live: Group) -> Group:
     if callable(live["direction"]):
         names.append("direction")
     return {name: live[name] for name in names if name in live}
+
+
+def regrouped(checkpoint: Any, groups: list[Group]) -> list[Group]:
+    """The optimizer's parameters, in the groups of a checkpoint from before format 3.
+
+    `param_groups` then gave some parameters other roles, and their state suits only those.
+    """
+    saved_groups = checkpoint.get("param_groups", [])
+    if not all(saved.get("format_version") in (1, 2) for saved in saved_groups):
+        return groups
+    saved_names, names = (
+        [list(map(bare_name, param_names(group))) for group in each]
+        for each in (saved_groups, groups)
+    )
+    if saved_names == names or sorted(chain(*saved_names)) != sorted(chain(*names)):
+        return groups
+    if not all(names) or len(set(chain(*names))) < sum(map(len, names)):
+        return groups
+    place_of = {
+        name: (group, position)
+        for group, own in zip(groups, names, strict=True)
+        for position, name in enumerate(own)
+    }
+    result = []
+    for own in saved_names:
+        places = [place_of[name] for name in own]
+        keys = "params", "param_names"
+        result.append(places[0][0] | {key: [g[key][at] for g, at in places] for key in keys})
+    return result
 
 
 def read(checkpoint: Any, groups: list[Group]) -> tuple[list[Group], dict[Tensor, State]]:
@@ -143,6 +175,11 @@ def _check_members(saved: Group, live: Group, index: int) -> None:
 
 def _check_class(saved: Group, live: Group) -> None:
     """Schedulers that were built on one class's keys would fail on the other's."""
+    if (AUTOMATIC in saved) != (AUTOMATIC in live):
+        raise ValueError(
+            "AutoBCOS's lr multiplies a rate, where that of other optimizers is one, so neither "
+            "loads the other's checkpoints: use the class that wrote it, or load the weights alone"
+        )
     if "betas" in saved and "betas" not in live:
         raise ValueError(
             "the checkpoint has AdamW's 'betas', and was not written by a BCOS optimizer. "

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from stochapprox._modes import MOMENTUM
-from stochapprox.optim._distributed import shards
+from stochapprox.optim._distributed import sampling, shards
 from stochapprox.optim._formats import FORMATS
 from stochapprox.optim._formats.codes import Codes
 from stochapprox.optim._formats.floats import Extent, Floats
 from stochapprox.optim._kernels import backends
 from stochapprox.optim._kernels.batch import memory_order
+from stochapprox.optim._rules.automatic_rate import SAMPLE, SAMPLE_ROWS
 from stochapprox.optim._rules.choice import RULES
 from stochapprox.optim._rules.rule import UpdateRule
 
@@ -83,6 +84,9 @@ def mismatch(state: State, param: Tensor, rule: UpdateRule) -> str | None:
         )
     if not _is_count(state.get("step")):
         return f"its step count is {state.get('step')!r}"
+    expected = SAMPLE_ROWS, sampling.size(param)
+    if SAMPLE in state and getattr(state[SAMPLE], "shape", None) != expected:
+        return f"its {SAMPLE} is not a tensor of shape {expected}"
     for name, (_, shape, dtype) in forms.items():
         tensor = state[name]
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
@@ -140,6 +144,8 @@ def refitted(state: State, param: Tensor, rule: UpdateRule) -> State:
     fresh = new_state(param, rule)
     state = counted_on_host(state)
     others = {name: value for name, value in state.items() if name not in _NAMES}
+    if SAMPLE in others:
+        others[SAMPLE] = others[SAMPLE].to(param.device, torch.float32, copy=True)
     stored = _as_stored(state, param, rule)
     if stored is not rule:
         portable = backends.load("portable")

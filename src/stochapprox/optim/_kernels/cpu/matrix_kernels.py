@@ -13,6 +13,7 @@ from stochapprox.optim._kernels.cpu.operands import LANES, Dtypes, Elements, Ope
 from stochapprox.optim._kernels.cpu.rounding import STORED_AS, rounded, widened
 from stochapprox.optim._kernels.matrices import (
     INPUT_DAMPING,
+    SURGE,
     Matrix,
 )
 
@@ -207,12 +208,13 @@ def advance(work: _Work, takes_roots: bool = False) -> None:
     )
     limit = _spike_limit(work, by_output, by_input)
     is_idle = work.fold(by_input, matrix.inputs, Value.__add__).equals(0)
-    work.bound[0] = ir.where(is_idle, 0, ir.sqrt(limit))
+    surge = limit if work.variant.corrects_bias else _surge_limit(work, by_output, by_input)
+    work.bound[0] = ir.where(is_idle, 0, ir.sqrt(ir.at_most(limit, surge)))
     for moments, squares, length, terms in (
         (work.r, by_output, matrix.outputs, matrix.inputs),
         (work.c, by_input, matrix.inputs, matrix.outputs),
     ):
-        most = limit / terms.to(number)
+        most = ir.at_most(limit / terms.to(number), surge)
         for span in ir.spans(0, length, LANES):
             new_term = k.moment_new * ir.at_most(squares[span], most)
             moments[span] = multiply_add(k.moment_old, moments[span], new_term)
@@ -266,6 +268,20 @@ def _spike_limit(work: _Work, by_output: ir.Array, by_input: ir.Array) -> Value:
         medians = ir.at_least(_median(work, by_output, outputs), _median(work, by_input, inputs))
         limit = limit_for(ir.at_least(mean / weight, medians))
         result.value = ir.where(peak > limit, limit, result.value)
+    return result.value
+
+
+def _surge_limit(work: _Work, by_output: ir.Array, by_input: ir.Array) -> Value:
+    """Of each Gᵢⱼ², or infinity if there is no surge."""
+    outputs, inputs, mean = work.matrix.outputs, work.matrix.inputs, work.mean_of_c()
+    limit = ir.where(mean > work.variant.dtypes.floor**2, SURGE * mean, float("inf"))
+    peak = ir.at_most(
+        work.fold(by_output, outputs, ir.at_least), work.fold(by_input, inputs, ir.at_least)
+    )
+    result = ir.Variable(ir.constant(float("inf"), work.number))
+    with ir.when(peak > limit):  # seldom, so the medians may be slow
+        medians = ir.at_most(_median(work, by_output, outputs), _median(work, by_input, inputs))
+        result.value = ir.where(medians > limit, limit, result.value)
     return result.value
 
 

@@ -62,14 +62,14 @@ def _chunks(
 
 
 def _mode_c(chunk: "_Chunk") -> tuple[Tensors, Tensors]:
-    moments = chunk.conditional_moments(chunk.grads)
-    return chunk.advance_momentum(), chunk.root_divisors(moments)
+    divisors = chunk.conditional_divisors(chunk.grads)
+    return chunk.advance_momentum(), divisors
 
 
 def _mode_c_full(chunk: "_Chunk") -> tuple[Tensors, Tensors]:
     g_plus_beta_m = foreach.add(chunk.grads, chunk.momenta, alpha=chunk.k.beta)
-    moments = chunk.conditional_moments(g_plus_beta_m)
-    return chunk.advance_momentum(), chunk.root_divisors(moments)
+    divisors = chunk.conditional_divisors(g_plus_beta_m)
+    return chunk.advance_momentum(), divisors
 
 
 def _mode_m(chunk: "_Chunk") -> tuple[Tensors, Tensors]:
@@ -142,22 +142,26 @@ class _Chunk:
         self._store(stored, moments)
         return moments
 
-    def conditional_moments(self, new_terms: Tensors) -> Tensors:
-        """Each block's weighted sum of mean(new_terms²) and mean(m²)."""
+    def conditional_divisors(self, new_terms: Tensors) -> Tensors:
+        """√v + ε, where v is each block's weighted sum of mean(new_terms²) and mean(m²)."""
         squares = foreach.mul(new_terms, new_terms)
         foreach.mul_(squares, self.k.moment_new)
         foreach.addcmul_(squares, self.momenta, self.momenta, value=self.k.moment_old)
-        return self._block_means(squares)
+        moments = self._block_means(squares)
+        foreach.sqrt_(moments)  # in place, as the gradients are already a copy
+        return self._padded(moments)
 
     def mean_squares(self, tensors: Tensors) -> Tensors:
         return self._block_means(foreach.mul(tensors, tensors))
 
     def root_divisors(self, moments: Tensors) -> Tensors:
         """√v + ε."""
-        divisors = foreach.sqrt(moments)
-        foreach.add_(divisors, self.k.eps)
-        foreach.clamp_min_(divisors, self.floor)
-        return divisors
+        return self._padded(foreach.sqrt(moments))
+
+    def _padded(self, roots: Tensors) -> Tensors:
+        foreach.add_(roots, self.k.eps)
+        foreach.clamp_min_(roots, self.floor)
+        return roots
 
     def move(self, directions: Tensors, divisors: Tensors) -> None:
         """x ← (1 − αλ)·x − α·d / divisor."""
@@ -166,7 +170,7 @@ class _Chunk:
             foreach.div_(divisors, self._advance_signals())
         if self.block_lengths:
             divisors = list(map(_spread, divisors, self.block_lengths, self.params))
-        if k.decoupled_decay:
+        if isinstance(k.decoupled_decay, Tensor) or k.decoupled_decay:
             foreach.mul_(self.params, 1 - k.lr * k.decoupled_decay)
         if isinstance(k.lr, Tensor):
             foreach.div_(divisors, k.lr)

@@ -15,6 +15,7 @@ from stochapprox._modes import (
 from stochapprox.optim._kernels.batch import Batch
 from stochapprox.optim._kernels.matrices import (
     INPUT_DAMPING,
+    SURGE,
     Matrix,
     MatrixPasses,
     Workspace,
@@ -49,9 +50,11 @@ class PortablePasses(MatrixPasses):
             by_output = space.squares.narrow(0, matrix.outputs_at, matrix.outputs)
             by_input = space.squares.narrow(0, matrix.inputs_at, matrix.inputs)
             limit = self._spike_limit(matrix, by_output, by_input)
-            space.bounds[index] = limit.sqrt().where(by_input.any(), 0)
+            surge = limit if space.corrects_bias else self._surge_limit(c, by_output, by_input)
+            space.bounds[index] = limit.minimum(surge).sqrt().where(by_input.any(), 0)
             for moment, squares, terms in ((r, by_output, len(c)), (c, by_input, len(r))):
-                moment.mul_(k.moment_old).add_(squares.minimum(limit / terms), alpha=k.moment_new)
+                most = surge.minimum(limit / terms)
+                moment.mul_(k.moment_old).add_(squares.minimum(most), alpha=k.moment_new)
             flush([r, c], self.floor**2)
             relative = c / c.mean().clamp_min(self.floor**2)
             space.scales.narrow(0, matrix.outputs_at, len(r)).copy_(
@@ -121,6 +124,12 @@ class PortablePasses(MatrixPasses):
         limit = SPIKE_TOTALS * len(r) * len(c) * usual + SPIKE_ENTRIES * largest
         peak = (len(c) * by_output.amax()).minimum(len(r) * by_input.amax())
         return limit.where(peak > limit, torch.inf)
+
+    def _surge_limit(self, c: Tensor, by_output: Tensor, by_input: Tensor) -> Tensor:
+        """Of each Gᵢⱼ², or infinity if there is no surge."""
+        mean = c.mean()
+        surges = _median(by_output).minimum(_median(by_input)) > SURGE * mean
+        return (SURGE * mean).where(surges & (mean > self.floor**2), torch.inf)
 
     def _held(self) -> Iterator[tuple[int, Matrix]]:
         return (each for each in enumerate(self.space.matrices) if each[1].rows)

@@ -32,7 +32,7 @@ SIZE, OFFSET, FIRST_TILE, ENTRY_LENGTH = map(tl.constexpr, range(8, 12))
 
 # The bits of `given`, which says what a step has on the device. They are tested when it runs, so
 # that the program that was verified on first use is the one that GradScaler and schedulers get.
-LR_GIVEN, GRAD_SCALE_GIVEN, FOUND_INF_GIVEN = (tl.constexpr(1 << bit) for bit in range(3))
+LR_GIVEN, DECAY_GIVEN, GRAD_SCALE_GIVEN, FOUND_INF_GIVEN = map(tl.constexpr, (1, 2, 4, 8))
 
 
 @triton.jit

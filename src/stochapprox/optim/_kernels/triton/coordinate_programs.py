@@ -7,6 +7,7 @@ import triton.language as tl
 from stochapprox._modes import KernelCode
 from stochapprox.optim._kernels import spec
 from stochapprox.optim._kernels.triton.common import (
+    DECAY_GIVEN,
     ENTRY_LENGTH,
     FIRST_TILE,
     FLOOR,
@@ -185,6 +186,7 @@ def step_tiles(
     sums: tl.tensor,
     given: tl.tensor,
     device_lr: tl.tensor,
+    device_decay: tl.tensor,
     grad_scale: tl.tensor,
     found_inf: tl.tensor,
     lr: tl.tensor,
@@ -219,7 +221,7 @@ def step_tiles(
     step = tl.load(pointer(entry + STEP, tl.int64))
 
     rate = given_or(lr, device_lr, given, LR_GIVEN)
-    shrink = 1 - rate * decoupled_decay
+    shrink = 1 - rate * given_or(decoupled_decay, device_decay, given, DECAY_GIVEN)
     if SIGNAL_FRACTION:
         record = pointer(entry + SIGNAL, tl.float32)
         fraction = tl.load(record + _MOMENTUM_POWER) / at_least(

@@ -87,7 +87,7 @@ def scalars(k: Coefficients, unused: Tensor) -> dict[str, Any]:
         "given": 0,
         "lr": 0.0 if isinstance(k.lr, Tensor) else k.lr,
         "sign": k.sign,
-        "decoupled_decay": k.decoupled_decay,
+        "decoupled_decay": 0.0 if isinstance(k.decoupled_decay, Tensor) else k.decoupled_decay,
         "coupled_decay": k.coupled_decay,
         "beta": k.beta,
         "one_minus_beta": k.one_minus_beta,
@@ -99,6 +99,7 @@ def scalars(k: Coefficients, unused: Tensor) -> dict[str, Any]:
     }
     for name, value, bit in (
         ("device_lr", k.lr, common.LR_GIVEN),
+        ("device_decay", k.decoupled_decay, common.DECAY_GIVEN),
         ("grad_scale", k.grad_scale, common.GRAD_SCALE_GIVEN),
         ("found_inf", k.found_inf, common.FOUND_INF_GIVEN),
     ):

@@ -14,6 +14,7 @@ _AT_A_TIME = tl.constexpr(4096)  # a vocabulary's rows take few rounds
 _INPUT_DAMPING = tl.constexpr(matrices.INPUT_DAMPING)
 _SPIKE_TOTALS = tl.constexpr(_modes.SPIKE_TOTALS)
 _SPIKE_ENTRIES = tl.constexpr(_modes.SPIKE_ENTRIES)
+_SURGE = tl.constexpr(matrices.SURGE)
 _INFINITY = tl.constexpr(float("inf"))
 
 
@@ -119,19 +120,28 @@ def advance(
     mean = at_least(mean, FLOOR * FLOOR)
     allowance = _mean_and_largest(r, outputs)[1] * (largest_c / mean) * _SPIKE_ENTRIES / held
     mean_square, largest_input = _mean_and_largest(by_input, inputs)
-    peak = tl.minimum(inputs * _mean_and_largest(by_output, outputs)[1], outputs * largest_input)
+    largest_output = _mean_and_largest(by_output, outputs)[1]
+    peak = tl.minimum(inputs * largest_output, outputs * largest_input)
     per_usual = (outputs * inputs).to(tl.float32) * _SPIKE_TOTALS
     limit = per_usual * (mean / held) + allowance
     if peak > limit:  # seldom, so the medians may be slow
         medians = tl.maximum(_median(by_output, outputs), _median(by_input, inputs))
         limit = per_usual * tl.maximum(mean / held, medians) + allowance
     limit = tl.where(peak > limit, limit, _INFINITY)
+    surge = limit
+    if not CORRECTS_BIAS:
+        surge = tl.where(mean > FLOOR * FLOOR, mean * _SURGE, _INFINITY)
+        level = tl.minimum(largest_output, largest_input)
+        if level > surge:
+            level = tl.minimum(_median(by_output, outputs), _median(by_input, inputs))
+        surge = tl.where(level > surge, surge, _INFINITY)
     tl.debug_barrier()  # every thread has read r and c before one of them writes
-    _average_into(r, by_output, outputs, limit / inputs, weights)
-    _average_into(c, by_input, inputs, limit / outputs, weights)
+    _average_into(r, by_output, outputs, tl.minimum(limit / inputs, surge), weights)
+    _average_into(c, by_input, inputs, tl.minimum(limit / outputs, surge), weights)
 
     if not CORRECTS_BIAS:  # the drop-in pass reads r and c themselves
-        tl.store(bounds + tl.program_id(0), tl.where(mean_square == 0, 0.0, tl.sqrt(limit)))
+        bound = tl.sqrt(tl.minimum(limit, surge))
+        tl.store(bounds + tl.program_id(0), tl.where(mean_square == 0, 0.0, bound))
         tl.debug_barrier()
         mean = at_least(_mean_and_largest(c, inputs)[0], FLOOR * FLOOR)
         first = outputs * 0

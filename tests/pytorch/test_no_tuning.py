@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from support import needs_muon
 
 from benchmarks.float32_muon import Float32Muon
-from experiments.time_to_loss import protocol, timing, tuning
-from experiments.time_to_loss.__main__ import main
-from experiments.time_to_loss.contenders import ADAMW, CONTENDERS
+from experiments import tuning
+from experiments.no_tuning import data, networks, protocol, tasks, timing
+from experiments.no_tuning.__main__ import main
+from experiments.no_tuning.contenders import Tuned
 from stochapprox._demo import rotary_model
 from stochapprox._demo.model import Architecture
 from stochapprox._demo.options import ROTARY_MODELS
@@ -20,6 +21,7 @@ from stochapprox._demo.trainer import LinearSchedule
 
 pytestmark = pytest.mark.slow
 
+ADAMW = Tuned("AdamW", beta=0.8)
 TINY = Architecture(layers=1, width=16, heads=2, context=8)
 
 
@@ -31,7 +33,7 @@ def test_search_finds_a_separable_minimum_and_spends_exactly_its_budget():
         rate = math.log2(lr / 0.002) ** 2 if lr < 0.01 else math.nan
         return rate + abs(contender.beta - 0.95) + abs(contender.weight_decay - 0.03)
 
-    best = tuning.coordinate_search(loss, ADAMW, ["beta", "weight_decay"], trials=14)
+    best = tuning.coordinate_search(loss, (ADAMW, 0.008), ["beta", "weight_decay"], trials=14)
     assert best == (replace(ADAMW, beta=0.95, weight_decay=0.03), 0.002)
     assert len(set(tried)) == len(tried) == 14
 
@@ -52,12 +54,14 @@ def test_a_loss_that_is_never_reached_has_no_time():
     assert math.isnan(tuning.steps_to_reach(1.0, lambda steps: 2.0, 400))
 
 
-@pytest.mark.parametrize("contender", CONTENDERS, ids=lambda each: each.optimizer)
+@pytest.mark.parametrize(
+    "contender", list(map(Tuned, protocol.TRIALS)), ids=lambda each: each.optimizer
+)
 @needs_muon
 def test_every_contender_steps_every_parameter_and_takes_every_setting(contender):
     def weights(contender):
         model = rotary_model.RotaryGPT(TINY, seed=0)
-        optimizer = contender.build(model, 0.01)
+        optimizer = contender.build(model, 0.01, steps=3)
         for step in range(3):
             optimizer.zero_grad()
             model(torch.arange(8)[None] + step).square().mean().backward()
@@ -72,35 +76,42 @@ def test_every_contender_steps_every_parameter_and_takes_every_setting(contender
 
 @needs_muon
 def test_command_writes_its_tables_and_repeats_no_run(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # the workers' compilation would be most of this
-    monkeypatch.setattr(protocol, "TEXTS", {"prose": "documentation"})
-    monkeypatch.setattr(protocol, "TRIALS", 2)
+    network = partial(rotary_model.RotaryGPT, TINY, 0)
+    tiny = tasks.Task("tiny", 8, 4, network, partial(data.windows, "documentation", 8), 8, 0.01)
+    monkeypatch.setitem(tasks.TASKS, "tiny", tiny)
+    monkeypatch.setattr(protocol, "TRIALS", dict.fromkeys(protocol.TRIALS, 2))
     monkeypatch.setattr(timing, "_MIN_SECONDS", 0)
-    for name, parent, text in [("0.13M", None, "prose"), ("124M", "0.13M", "tokens")]:
-        tiny = protocol.Size(name, TINY, 8, parent, texts=(text,), batch_size=128)
-        monkeypatch.setitem(protocol.SIZES, name, tiny)
-    (np.arange(3000) % 97).astype(np.uint16).tofile(tmp_path / "tokens.bin")
-    command = ["--sizes", "0.13M", "124M", "--images", "--out", str(tmp_path)]
-    command += ["--tokens", str(tmp_path / "tokens.bin")]
-    with torch.compiler.set_stance("force_eager"):
-        main(command)
-    table, ledger = capsys.readouterr().out, (tmp_path / "time-to-loss.csv").read_text()
-    assert all(f"| {contender.optimizer} |" in table for contender in CONTENDERS)
-    assert "| 124M, 8 steps, tokens |" in table
-    assert (tmp_path / "time-to-loss.png").read_bytes().startswith(b"\x89PNG")
+    command = ["--tasks", "tiny", "--out", str(tmp_path), "--workers", "1"]
+    main(command)
+    table, ledger = capsys.readouterr().out, (tmp_path / "no-tuning.csv").read_text()
+    assert all(name in ledger and f"| {name} |" in table for name in protocol.OPTIMIZERS)
+    assert table.count("| tiny | ") == 4
+    assert (tmp_path / "no-tuning.png").read_bytes().startswith(b"\x89PNG")
 
     main(command)
-    assert (capsys.readouterr().out, (tmp_path / "time-to-loss.csv").read_text()) == (table, ledger)
+    assert (capsys.readouterr().out, (tmp_path / "no-tuning.csv").read_text()) == (table, ledger)
 
 
-def test_models_have_their_stated_sizes_in_the_demo_too():
-    for name, millions in {"0.13M": 0.13, "1M": 1, "5M": 5, "124M": 162}.items():
-        architecture = protocol.SIZES[name].architecture
+@needs_muon
+def test_muon_takes_filters_as_matrices():
+    torch.manual_seed(0)
+    model = networks.convolutional()
+    before = model[3].weight.clone()
+    optimizer = Tuned("Muon", weight_decay=0).build(model, 1.0, steps=1)
+    model(torch.randn(8, 1, 28, 28)).square().sum().backward()
+    optimizer.step()
+    singular_values = torch.linalg.svdvals((model[3].weight - before).flatten(1))
+    assert singular_values.max() < 2 * singular_values.min()
+
+
+def test_models_have_their_stated_sizes():
+    for name, millions in {"0.13M": 0.13, "1M": 1, "5M": 5}.items():
         with torch.device("meta"):
-            model = rotary_model.RotaryGPT(architecture, seed=0)
+            model = rotary_model.RotaryGPT(Architecture(*ROTARY_MODELS[f"rotary-{name}"][:3]), 0)
         assert sum(p.numel() for p in model.parameters()) == pytest.approx(millions * 1e6, rel=0.02)
-        if name != "124M":
-            assert architecture == Architecture(*ROTARY_MODELS[f"rotary-{name}"][:3])
+    long = tasks.TASKS["transformer 192, long"]
+    size = sum(param.numel() for param in long.network().parameters())
+    assert long.steps * long.batch_size * 64 / size == pytest.approx(20, rel=0.01)
 
 
 def test_attention_is_that_of_hugging_face_s_qwen3():

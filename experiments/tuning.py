@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from experiments.ledger import at_once, rank
-from experiments.time_to_loss.contenders import Contender
 
-Trial = tuple[Contender, float]  # with its learning rate
+Trial = tuple[Any, float]  # a dataclass of an optimizer's settings, and its learning rate
 
 LADDERS = {
     "beta": (0.5, 0.7, 0.8, 0.9, 0.95, 0.98),
@@ -25,13 +25,13 @@ def rounded(rate: float) -> float:
 
 
 def coordinate_search(
-    loss: Callable[[Contender, float], float], start: Contender, names: list[str], trials: int
+    loss: Callable[[Any, float], float], start: Trial, names: list[str], trials: int
 ) -> Trial:
     """Move one setting at a time, for as long as that helps, until `trials` are spent.
 
     The rate moves by factors of 2 in the first round, and by finer ones in each later round.
     """
-    best = start, start.first_rate
+    best = start
     seen = {best: rank(loss(*best))}
     for round_ in range(trials):
         for name in ("lr", *names):
@@ -78,13 +78,16 @@ def vertex(losses: dict[float, float]) -> float:
     return rounded(best * 2 ** ((below - above) / (2 * curvature)))
 
 
-def steps_to_reach(target: float, loss: Callable[[int], float], steps: int) -> float:
+def steps_to_reach(
+    target: float, loss: Callable[[int], float], steps: int, per_doubling: int = 2
+) -> float:
     """The length of the run that ends at `target`, or NaN if none from 1/16 to twice `steps` does.
 
-    `loss` trains for so many steps, with a whole schedule. Lengths differ by factors of √2, and
+    `loss` trains for so many steps, with a whole schedule. Lengths rise geometrically, and
     the two on either side of the target are interpolated in log length.
     """
-    lengths = [round(steps * 2 ** (rung / 2)) for rung in range(-8, 3)]
+    rungs = range(-4 * per_doubling, per_doubling + 1)
+    lengths = [round(steps * 2 ** (rung / per_doubling)) for rung in rungs]
     rung = lengths.index(round(steps / 2))
     reached = loss(lengths[rung]) <= target
     way = -1 if reached else 1

@@ -1,1 +1,0 @@
-"""The whitened recipe against tuned AdamW, Muon and NorMuon."""

@@ -1,0 +1,184 @@
+"""The whitened recipe, finding its own rate."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, Never
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import StateDict
+
+from stochapprox.optim import _groups, _settings
+from stochapprox.optim._bcos import BCOS
+from stochapprox.optim._kernels import backends
+from stochapprox.optim._plan.planner import Planner, ReadyStep, is_partitioned
+from stochapprox.optim._plan.rate_finder import RateFinder, new_sample
+from stochapprox.optim._release.release import active_release
+from stochapprox.optim._rules.automatic_rate import SAMPLE, Estimate
+from stochapprox.optim._settings import AUTOMATIC, Group
+
+# Rates reach about 0.01, and nobody wants so small a share of a rate that has been found for them.
+_LEAST_MULTIPLIER = 0.02
+_PEAK = "rate_peak_lr"  # beside the estimate: the largest `lr` so far
+_NOT_A_RATE = (
+    "looks like a learning rate, but AutoBCOS finds the rate itself, and multiplies it by lr: "
+    "let lr peak at 1.0. To set the rate, use BCOS(param_groups(model, direction='whitened'), lr)"
+)
+
+
+class AutoBCOS(BCOS):
+    """Trains a network with no learning rate to choose, and about one copy of its weights as state.
+
+    This is `BCOS` with the whitened recipe. It finds the rate from how far the gradients keep
+    pointing along the path that the weights have taken. Vectors take AdamW's step.
+
+    Parameters
+    ----------
+    model : torch.nn.Module, or what `param_groups` returns
+        Use `param_groups` to say which layers are embeddings or heads, and what gets no decay.
+    lr : float
+        Multiplies the rate that is found, so that schedulers work as usual. Let it peak at 1.
+    beta, beta2 : float
+        The weights of the past in the momentum, and in the second moments.
+    weight_decay : float, optional
+        λ, as in AdamW. By default only hidden matrices decay, by about the rate times their width.
+    maximize, state_dtype, backend
+        As in `BCOS`.
+
+    References
+    ----------
+    K. Mishchenko and A. Defazio (2024), "Prodigy: An Expeditiously Adaptive Parameter-Free
+    Learner", arXiv:2306.06101.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from stochapprox.optim import AutoBCOS
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+    >>> optimizer = AutoBCOS(model)
+    >>> model(torch.ones(8, 4)).square().mean().backward()
+    >>> optimizer.step()
+    >>> optimizer.rate > 0
+    True
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Iterable[Group],
+        lr: float | Tensor = 1.0,
+        beta: float = 0.85,
+        *,
+        beta2: float = 0.95,
+        weight_decay: float | None = None,
+        maximize: bool = False,
+        state_dtype: torch.dtype | str | None = None,
+        backend: Literal["auto", "cpu", "triton", "portable"] = "auto",
+        **refused: Never,
+    ) -> None:
+        if refused:
+            raise TypeError(
+                f"AutoBCOS got an unexpected keyword argument {next(iter(refused))!r}. It needs "
+                "none: AutoBCOS(model) is the whole call"
+            )
+        defaults = {
+            "lr": lr,
+            "beta": beta,
+            "beta2": beta2,
+            "eps": 0.0,
+            "weight_decay": weight_decay,
+            "decoupled_weight_decay": True,
+            "maximize": maximize,
+            "mode": "adam",
+            "block": "coordinate",
+            "signal_fraction": False,
+            "direction": "whitened",
+            "state_dtype": state_dtype,
+            "backend": backend,
+            "momentum": beta,
+            AUTOMATIC: True,
+        }
+        self._set_up(_groups.for_recipe(model), defaults)
+        self.param_groups[0].update(Estimate()._asdict() | {_PEAK: 0.0})
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the next step: what has been found, times the first group's `lr`.
+
+        It is 0 before the first step. On a GPU, reading it waits for the device.
+        """
+        return float(self._estimate.rate * self.param_groups[0]["lr"])
+
+    @property
+    def _estimate(self) -> Estimate:
+        return Estimate._make(map(self.param_groups[0].__getitem__, Estimate._fields))
+
+    def _check_new_group(self, group: Group) -> None:
+        super()._check_new_group(group)
+        lr = group.get("lr", self.defaults["lr"])
+        _settings.check_initial_rate(lr)
+        if not isinstance(lr, Tensor) or lr.is_cpu:
+            _check_multiplier("lr", lr)
+        if is_partitioned(group):
+            raise ValueError(
+                "under ZeroRedundancyOptimizer each process would find a rate of its own: shard "
+                "the model with fully_shard, or use plain DistributedDataParallel"
+            )
+
+    def _check_can_accumulate(self) -> None:
+        raise ValueError(
+            "AutoBCOS finds its rate from whole gradients, which accumulate=True never forms: "
+            "release them without it, or accumulate them without release"
+        )
+
+    def _unscales_in_kernel(self) -> bool:
+        """The estimate must see the gradients unscaled, and skip the steps that overflow."""
+        return active_release(self) is not None  # so that step() hears of the scaler, and refuses
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._finder = RateFinder()
+        self._planner = Planner(scale=self._finder.scaled)
+
+    def _planner_for_now(self) -> Planner:
+        if backends.capturing(torch.device("cuda")):
+            raise RuntimeError("a CUDA graph cannot capture AutoBCOS: call step() outside it")
+        if not self._finder.is_stepping:  # released gradients make one step in many calls
+            self._check_schedule()
+            self._finder.begin(self._estimate, self.param_groups)
+        return self._planner
+
+    def _run(self, planner: Planner, step: ReadyStep) -> None:
+        self._finder.look(step.launches)
+        super()._run(planner, step)
+
+    def _end_step(self) -> None:
+        super()._end_step()
+        if self._finder.is_stepping:
+            first = self.param_groups[0]
+            first.update(zip(Estimate._fields, self._finder.end(self.state), strict=True))
+            if not isinstance(first["lr"], Tensor):
+                first[_PEAK] = max(first[_PEAK], first["lr"])
+
+    def _check_schedule(self) -> None:
+        """A loop may set `lr` itself. Small values are a warm-up only for as long as they rise."""
+        first = self.param_groups[0]
+        if first[_PEAK] >= _LEAST_MULTIPLIER or not isinstance(first["lr"], float):
+            return
+        name = "max_lr" if "max_lr" in first else "initial_lr"
+        if name in first:  # PyTorch's schedulers say where they peak
+            _check_multiplier(f"the scheduler's {name}", first[name])
+        elif first["lr"] <= first[_PEAK]:
+            _check_multiplier("the schedule's peak", first[_PEAK])
+
+    def _make_storable(self, checkpoint: StateDict) -> None:
+        super()._make_storable(checkpoint)
+        first = checkpoint["param_groups"][0]
+        first.update({name: float(first[name]) for name in ("rate_usual", "rate_distance")})
+        params = [param for group in self.param_groups for param in group["params"]]
+        for key, state in checkpoint["state"].items():
+            if state and SAMPLE not in state:  # a distributed load fills only what is there
+                checkpoint["state"][key] = state | {SAMPLE: new_sample(params[key])}
+
+
+def _check_multiplier(name: str, value: Any) -> None:
+    if 0 < value < _LEAST_MULTIPLIER:
+        raise ValueError(f"{name}, {float(value):g}, {_NOT_A_RATE}")
