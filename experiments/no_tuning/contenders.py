@@ -1,6 +1,6 @@
 """The optimizers, behind one set of settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -105,6 +105,7 @@ class Untuned:
 
     name: str
     scheduled: bool = True
+    cools_down: bool = field(default=False, repr=False)
 
     def build(self, model: nn.Module, lr: float, steps: int) -> Any:
         trainable = [param for param in model.parameters() if param.requires_grad]
@@ -139,6 +140,7 @@ UNTUNED = {
     for each in (
         AUTO,
         Untuned("AutoBCOS, no schedule", scheduled=False),
+        Untuned("AutoBCOS, cool-down", scheduled=False, cools_down=True),
         Untuned("Prodigy"),
         Untuned("Schedule-Free", scheduled=False),
     )

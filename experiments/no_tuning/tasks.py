@@ -75,15 +75,13 @@ class Training:
         )
         self.optimizer = contender.build(self.model, lr, task.steps)
         self.peaks = [group["lr"] for group in self.optimizer.param_groups]
-        self.schedule = (
-            LinearSchedule(task.steps, task.steps // 10) if contender.scheduled else None
-        )
+        self.contender = contender
         self.steps_done = 0
 
     def step(self) -> float:
-        if self.schedule:
-            for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
-                group["lr"] = peak * self.schedule.factor(self.steps_done)
+        factor = self._scheduled_factor()
+        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=True):
+            group["lr"] = peak * factor
         self.optimizer.zero_grad()
         loss = self._loss_of_batch(self.steps_done)
         loss.backward()
@@ -110,6 +108,13 @@ class Training:
         self.model.load_state_dict(saved["model"])
         self.optimizer.load_state_dict(saved["optimizer"])
         self.steps_done = saved["steps_done"]
+
+    def _scheduled_factor(self) -> float:
+        steps = self.task.steps
+        if self.contender.scheduled:
+            return LinearSchedule(steps, warm_up=steps // 10).factor(self.steps_done)
+        cools_down = getattr(self.contender, "cools_down", False)
+        return min(6 * (1 - self.steps_done / steps), 1.0) if cools_down else 1.0
 
     def _loss_of_batch(self, step: int) -> Tensor:
         return self.task.loss(self.model, tuple(each[self.batches[step]] for each in self.rows))

@@ -20,11 +20,11 @@ import stored_optimizers
 import torch
 from processes import in_processes
 from reference import Reference
-from support import assert_follows, assert_identical, feed, params_of, small_model
+from support import assert_follows, assert_identical, feed, model_loss, params_of, small_model
 
 from benchmarks.studies import STUDIES
 from stochapprox import _cli
-from stochapprox.optim import BCOS, DropInBCOS, compress_gradients, param_groups
+from stochapprox.optim import BCOS, AutoBCOS, DropInBCOS, compress_gradients, param_groups
 
 STORED = Path(__file__).parent.with_name("stored")
 OPTIMIZERS = torch.load(STORED / "bcos-1.pt", weights_only=True)
@@ -152,6 +152,26 @@ def _reloaded_remainders():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("form", ["checkpoint", "pickle"])
+def test_an_automatic_run_continues_as_it_did(form):
+    """Saved after 3 steps on `model_loss`, with the weights and the rate after 5."""
+    stored = torch.load(STORED / "automatic-3.pt", weights_only=True)
+    if form == "pickle":
+        model, optimizer = pickle.loads(bytes(stored["pickle"].numpy()))
+    else:
+        model = small_model(torch.float64)
+        model.load_state_dict(stored["model"])
+        optimizer = AutoBCOS(model)
+        optimizer.load_state_dict(stored["optimizer"])
+    assert_identical(optimizer.state_dict()["state"], stored["optimizer"]["state"])
+    for step in (3, 4):
+        optimizer.zero_grad()
+        model_loss(model, step).backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), stored["later"], rtol=0, atol=1e-6)
+    assert optimizer.rate == pytest.approx(stored["rate"], rel=1e-5)
+
+
 def test_a_gradient_compression_state_opens():
     stored = torch.load(STORED / "gradient-compression-1.pt", weights_only=True)
     torch.testing.assert_close(in_processes(1, _reloaded_remainders)[0], stored, rtol=0, atol=0)
