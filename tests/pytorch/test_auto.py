@@ -105,7 +105,7 @@ def test_follows_the_manual_s_formulas(maximize):
             g *= gap * lr * rate * d / np.abs(gain * g).sum()
             r, s = r + g * (start - sampled([each.x for each in references])), s + gain * g
             bound = (r.sum() - np.sqrt(np.sum((1 - 1 / share) * r**2))) / np.abs(s).sum()
-            d, looked_at = max(d, math.sqrt(max(bound, 0) * usual)), t + 1
+            d, looked_at = max(d, bound, math.sqrt(max(bound, 0) * usual)), t + 1
         for x, reference, gradient in zip(xs, references, gradients, strict=True):
             reference.lr = lr * rate
             np.testing.assert_allclose(x.detach(), reference.step(gradient), atol=1e-5)
@@ -128,11 +128,21 @@ def test_a_sample_reaches_every_part_of_the_columns():
 
 
 @pytest.mark.slow
-def test_beats_adamw_at_each_of_its_rates():
-    def adamw(lr):
-        return teacher_and_student(build=lambda m: torch.optim.AdamW(m.parameters(), lr))[0]
+@pytest.mark.parametrize("start", [None, 0.001])
+def test_beats_adamw_at_each_of_its_rates(start):
+    """From PyTorch's weights, and from some that are far too small."""
 
-    assert teacher_and_student()[0] < min(map(adamw, (0.003, 0.01, 0.03, 0.1)))
+    def loss(build):
+        def started(model):
+            for param in model.parameters() if start else ():
+                nn.init.normal_(param, std=start)
+            return build(model)
+
+        return teacher_and_student(300, build=started)[0]
+
+    rates = 0.003, 0.01, 0.03, 0.1
+    adamw = [loss(lambda m, lr=lr: torch.optim.AdamW(m.parameters(), lr)) for lr in rates]
+    assert loss(AutoBCOS) < min(adamw)
 
 
 @pytest.mark.slow
@@ -320,17 +330,65 @@ def test_a_rate_is_refused_wherever_it_is_given():
     with pytest.raises(ValueError, match="looks like a learning rate"):
         AutoBCOS(model).add_param_group({"params": [nn.Parameter(torch.ones(2))], "lr": 1e-3})
     optimizer = AutoBCOS(model)
-    with pytest.raises(ValueError, match="the scheduler's max_lr"):
+    with pytest.raises(ValueError, match="the scheduler's peak"):
         train(model, optimizer, [0], scheduler=lr_scheduler.OneCycleLR(optimizer, 1e-3, 20))
 
     optimizer = AutoBCOS(model)
     for lr in (1e-4, 2e-4, 3e-4):  # as a warm-up, these are fine
-        optimizer.param_groups[0]["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr
         train(model, optimizer, [0])
-    before = snapshot(optimizer)
-    with pytest.raises(ValueError, match=r"the schedule's peak, 0\.0003"):
-        optimizer.step()
-    assert_identical(snapshot(optimizer), before)
+    for lr, message in ((3e-4, r"lr, 0\.0003"), (2e-4, r"the schedule's peak, 0\.0003")):
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        before = snapshot(optimizer)
+        with pytest.raises(ValueError, match=message):
+            optimizer.step()
+        assert_identical(snapshot(optimizer), before)
+
+
+def test_one_group_may_crawl():
+    model = small_model()
+    groups = param_groups(model, direction="whitened")
+    groups[0]["lr"] = 0.01
+    optimizer = AutoBCOS(groups)
+    train(model, optimizer, range(3))
+    assert optimizer.rate == pytest.approx(0.01 * found(optimizer), rel=0.02)
+
+
+def test_a_vector_that_is_added_later_does_not_decay():
+    model, x = small_model(), nn.Parameter(torch.ones(8))
+    optimizer = AutoBCOS(model)
+    optimizer.add_param_group({"params": [x]})
+    x.grad = torch.zeros(8)
+    optimizer.step()
+    assert x.tolist() == [1] * 8
+
+
+def test_a_sparse_gradient_is_the_dense_one():
+    results = []
+    for sparse in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(20, 8, sparse=sparse), nn.Linear(8, 8), nn.Linear(8, 2))
+        optimizer = AutoBCOS(model)
+        for step in range(4):
+            optimizer.zero_grad()
+            model(torch.arange(step, step + 3)).square().sum().backward()
+            optimizer.step()
+        results.append(model.state_dict())
+    assert_identical(*results)
+
+
+def test_the_rate_starts_afresh_when_most_of_a_model_is_thawed():
+    model = small_model()
+    model[:-1].requires_grad_(False)
+    optimizer = AutoBCOS(model)
+    train(model, optimizer, range(20))
+    other = copy.deepcopy(model.requires_grad_(True))
+    fresh = AutoBCOS(other)
+    for run in ((model, optimizer), (other, fresh)):
+        train(*run, [20])
+    assert optimizer.rate == fresh.rate
 
 
 def test_other_mistakes_are_refused():

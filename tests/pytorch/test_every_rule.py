@@ -211,6 +211,18 @@ def test_a_whole_gradient_that_grows_for_good_is_caught_up_with(rule):
     torch.testing.assert_close(r.flatten(), param.grad.square().mean(dim=1))
 
 
+@each_backend
+def test_a_micro_batch_is_no_surge_beside_a_moment_that_is_still_filling(backend):
+    optimizer = built(SETTINGS["drop-in"], [(9, 16)], backend=backend)
+    (param,) = params_of(optimizer)
+    gradient = noise(param.shape, 0, torch.float32)
+    with optimizer.release_gradients(accumulate=True):
+        for _ in range(2):
+            (param * gradient).sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(optimizer.state[param]["momentum"], (1 - 0.9**2) * gradient)
+
+
 @pytest.mark.slow
 @all_three_backends
 @pytest.mark.parametrize("gain", [None, 4.0])

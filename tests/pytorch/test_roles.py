@@ -111,11 +111,11 @@ def test_a_run_that_was_stored_with_other_roles_goes_on_with_them():
     unbroken = BCOS(param_groups(old, direction="whitened", head=old.critic[1]))  # as in 0.2.0
     train(old, unbroken)
     checkpoint = unbroken.state_dict()
-    for group in checkpoint["param_groups"]:
-        group["format_version"] = 2
     new.load_state_dict(old.state_dict())
-    resumed = BCOS(param_groups(new, direction="whitened"))
-    resumed.load_state_dict(checkpoint)
-    train(old, unbroken)
-    train(new, resumed)
+    for _ in range(2):  # the second time, from its own checkpoint
+        resumed = BCOS(param_groups(new, direction="whitened"))
+        resumed.load_state_dict(checkpoint)
+        train(old, unbroken)
+        train(new, resumed)
+        checkpoint = resumed.state_dict()
     assert all(map(torch.equal, old.parameters(), new.parameters()))

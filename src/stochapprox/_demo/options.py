@@ -110,5 +110,5 @@ class Options:
                 )
 
     def _given(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(TrainingSettings)}
+        values = {field.name: getattr(self, field.name, None) for field in fields(TrainingSettings)}
         return {name: value for name, value in values.items() if value is not None}

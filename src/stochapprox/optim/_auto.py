@@ -17,8 +17,9 @@ from stochapprox.optim._rules.automatic_rate import SAMPLE, Estimate
 from stochapprox.optim._settings import AUTOMATIC, Group
 
 # Rates reach about 0.01, and nobody wants so small a share of a rate that has been found for them.
-_LEAST_MULTIPLIER = 0.02
-_PEAK = "rate_peak_lr"  # beside the estimate: the largest `lr` so far
+_LEAST_PEAK = 0.02
+_LEAST_SHARE = 0.002  # but one group may be meant to crawl, or an epoch of warm-up
+_PEAK = "rate_peak_lr"  # beside the estimate: the largest `lr` so far, until that is enough
 _NOT_A_RATE = (
     "looks like a learning rate, but AutoBCOS finds the rate itself, and multiplies it by lr: "
     "let lr peak at 1.0. To set the rate, use BCOS(param_groups(model, direction='whitened'), lr)"
@@ -115,8 +116,8 @@ class AutoBCOS(BCOS):
         super()._check_new_group(group)
         lr = group.get("lr", self.defaults["lr"])
         _settings.check_initial_rate(lr)
-        if not isinstance(lr, Tensor) or lr.is_cpu:
-            _check_multiplier("lr", lr)
+        _check_multiplier("lr", self.defaults["lr"], _LEAST_PEAK)
+        _check_multiplier("a group's lr", lr, _LEAST_SHARE)
         if is_partitioned(group):
             raise ValueError(
                 "under ZeroRedundancyOptimizer each process would find a rate of its own: shard "
@@ -155,19 +156,25 @@ class AutoBCOS(BCOS):
         if self._finder.is_stepping:
             first = self.param_groups[0]
             first.update(zip(Estimate._fields, self._finder.end(self.state), strict=True))
-            if not isinstance(first["lr"], Tensor):
-                first[_PEAK] = max(first[_PEAK], first["lr"])
+            if first[_PEAK] < _LEAST_PEAK:
+                first[_PEAK] = max(first[_PEAK], float(self._largest("lr")))
+
+    def _largest(self, key: str) -> float:
+        """Over the groups. A value on an accelerator is never read, and is taken on trust."""
+        values = [group[key] for group in self.param_groups if key in group]
+        return max((1.0 if isinstance(each, Tensor) else each for each in values), default=0.0)
 
     def _check_schedule(self) -> None:
-        """A loop may set `lr` itself. Small values are a warm-up only for as long as they rise."""
-        first = self.param_groups[0]
-        if first[_PEAK] >= _LEAST_MULTIPLIER or not isinstance(first["lr"], float):
+        """Small values of `lr` are a warm-up until they fall, or stay as low as a rate."""
+        peak = self.param_groups[0][_PEAK]
+        if peak >= _LEAST_PEAK:
             return
-        name = "max_lr" if "max_lr" in first else "initial_lr"
-        if name in first:  # PyTorch's schedulers say where they peak
-            _check_multiplier(f"the scheduler's {name}", first[name])
-        elif first["lr"] <= first[_PEAK]:
-            _check_multiplier("the schedule's peak", first[_PEAK])
+        declared = self._largest("max_lr") or self._largest("initial_lr")  # by a scheduler
+        _check_multiplier("the scheduler's peak", declared, _LEAST_PEAK)
+        if self._largest("lr") < peak:
+            _check_multiplier("the schedule's peak", peak, _LEAST_PEAK)
+        elif self._largest("lr") == peak and not declared:
+            _check_multiplier("lr", peak, _LEAST_SHARE)
 
     def _make_storable(self, checkpoint: StateDict) -> None:
         super()._make_storable(checkpoint)
@@ -179,6 +186,6 @@ class AutoBCOS(BCOS):
                 checkpoint["state"][key] = state | {SAMPLE: new_sample(params[key])}
 
 
-def _check_multiplier(name: str, value: Any) -> None:
-    if 0 < value < _LEAST_MULTIPLIER:
+def _check_multiplier(name: str, value: Any, least: float) -> None:
+    if (not isinstance(value, Tensor) or value.is_cpu) and 0 < value < least:
         raise ValueError(f"{name}, {float(value):g}, {_NOT_A_RATE}")

@@ -182,10 +182,11 @@ def _selected(model: nn.Module, argument: str, selection: Selection) -> set[Tens
                 f"{argument} takes modules, parameters, and patterns of names such as 'head', "
                 f"not {item!r}"
             )
-        if argument == "include" and not any(classify.is_matrix(each.shape) for each in matches):
+        has_matrix = any(classify.is_matrix(each.shape) for each in matches)
+        if argument in ("include", "embedding") and not has_matrix:
             raise ValueError(
-                f"{argument} has the pattern {item!r}, which matches only vectors. They never "
-                "get a direction, so leave it out"
+                f"{argument} has the pattern {item!r}, which matches only vectors. They keep "
+                "their own rule, so leave it out"
             )
         found |= matches
     return found

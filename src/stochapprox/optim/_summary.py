@@ -3,7 +3,8 @@
 import re
 from collections import Counter, defaultdict
 
-from stochapprox.optim._settings import Group, has_hidden_rule, param_names, read_structure, rules
+from stochapprox.optim._rules.choice import is_hidden
+from stochapprox.optim._settings import Group, param_names, read_structure, rules
 
 # For a group that no optimizer has completed yet. Any mode would do: the table does not name it.
 _LEFT_OPEN = {
@@ -31,8 +32,6 @@ def of_groups(groups: list[Group]) -> str:
         params = group["params"]
         names = param_names(group) or [f"{index}.{position}" for position in range(len(params))]
         decay = group.get("weight_decay", "default")
-        if decay is None:  # AutoBCOS's
-            decay = "automatic" if has_hidden_rule(group) else 0.0
         rule_of = rules(group, read_structure(_LEFT_OPEN | group))
         for name, param in zip(names, params, strict=True):
             if param not in rule_of:
@@ -43,8 +42,11 @@ def of_groups(groups: list[Group]) -> str:
                 rule, detail = rule_of[param].describe()
                 if rule.startswith("mode ") and "mode" not in group:
                     rule = "default mode"
+                own_decay = str(decay or 0.0)
+                if decay is None and is_hidden(rule_of[param]):  # AutoBCOS's
+                    own_decay = "automatic"
                 shape = " × ".join(map(str, param.shape))
-                rows.append([name, shape, f"{rule} ({detail})" if detail else rule, str(decay)])
+                rows.append([name, shape, f"{rule} ({detail})" if detail else rule, own_decay])
                 counts[rule] += param.numel()
     rows = _folded(rows) if len(rows) > _LONGEST_PLAIN_TABLE else rows
     rows.insert(0, ["parameter", "shape", "rule", "weight decay"])

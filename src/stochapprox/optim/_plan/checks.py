@@ -129,11 +129,12 @@ class GroupChecker(NamedTuple):
         )
 
     def _check_sparse(self, param: Tensor, grad: Tensor, rule: UpdateRule) -> None:
-        if not (rule.takes_sparse_gradients and grad.is_sparse) or shards.is_sharded(param):
+        is_taken = rule.takes_sparse_gradients or rule.densifies_gradients
+        if not (is_taken and grad.is_sparse) or shards.is_sharded(param):
             raise self._error(
                 param,
-                "has a sparse gradient, which only DropInBCOS and mode='adam' take, in COO layout "
-                "and for a parameter that is not sharded: or build the layer with sparse=False",
+                "has a sparse gradient, which only mode='adam' and the matrix rules take, in COO "
+                "layout and unsharded: use DropInBCOS, or build the layer with sparse=False",
                 RuntimeError,
             )
         if backends.capturing(param.device):

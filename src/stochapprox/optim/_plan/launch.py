@@ -96,7 +96,9 @@ def readable(param: Tensor, grad: Tensor, rule: UpdateRule) -> Tensor:
     if grad.dtype != param.dtype:
         grad = grad.to(working_dtype(param.dtype))
     # Its rows must be whole, and so must the groups of any codes.
-    if grad.is_sparse and (grad.sparse_dim() != 1 or (rule.codes and param.ndim == 1)):
+    if grad.is_sparse and (
+        rule.densifies_gradients or grad.sparse_dim() != 1 or (rule.codes and param.ndim == 1)
+    ):
         grad = grad.to_dense()
     return shards.cut_like(grad.resolve_conj(), param)
 

@@ -33,7 +33,7 @@ from stochapprox.optim._state.tensors import State
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 20, 1 << 24
 
 
-Scale = Callable[[Group, Numbers], Numbers]
+Scale = Callable[[Group, UpdateRule, Numbers], Numbers]
 
 
 @dataclass(slots=True)
@@ -68,10 +68,10 @@ class _GroupPlan(NamedTuple):
 class Planner:
     """With `accumulates`, it plans each rule's accumulation in place of its step.
 
-    `scale` turns the numbers that a group states into those of the step.
+    `scale` turns the numbers that a group states into those of a rule's step.
     """
 
-    def __init__(self, accumulates: bool = False, scale: Scale = lambda _, stated: stated) -> None:
+    def __init__(self, accumulates: bool = False, scale: Scale = lambda *given: given[-1]) -> None:
         self._scale = scale
         self.scratch = Scratch()
         self._accumulates = accumulates
@@ -150,7 +150,6 @@ class Planner:
             checker.check_capture(param, backend, makes_state=param in new_states)
 
         replicated = group.get("replicated", False) and not any(map(is_partitioned, groups))
-        numbers = self._scale(group, numbers)
         ready = []
         for (rule, backend, route, *_), alike_params in members.items():
             example = alike_params[0]
@@ -161,9 +160,8 @@ class Planner:
                 own = [state_of[param] for param in batch]
                 step = adapted(plan_rule, rule, route, context, example)
                 launch = Launch(rule, backend, batch, own, step)
-                ready.append(
-                    ReadyLaunch(launch, launch.batch(own), own, rule.coefficients(numbers))
-                )
+                k = rule.coefficients(self._scale(group, rule, numbers))
+                ready.append(ReadyLaunch(launch, launch.batch(own), own, k))
         launched = {param for each in members.values() for param in each}
         plan = _GroupPlan(
             settings=[_snapshot(group.get(name)) for name in STRUCTURAL_SETTINGS],
@@ -178,7 +176,7 @@ def _confirmed(
     plan: _GroupPlan, group: Group, states: Mapping[Tensor, State], scale: Scale
 ) -> list[ReadyLaunch] | None:
     try:
-        numbers = scale(group, _settings.read_numbers(group))
+        numbers = _settings.read_numbers(group)
     except (KeyError, TypeError, ValueError):  # the checks will name it, and its group
         return None
     ready = []
@@ -187,7 +185,8 @@ def _confirmed(
         batch = launch.confirmed_batch(own)
         if batch is None:
             return None
-        ready.append(ReadyLaunch(launch, batch, own, launch.rule.coefficients(numbers)))
+        k = launch.rule.coefficients(scale(group, launch.rule, numbers))
+        ready.append(ReadyLaunch(launch, batch, own, k))
     return ready
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stochapprox.optim import _settings
 from stochapprox.optim._distributed import sampling, shards
@@ -15,9 +16,9 @@ from stochapprox.optim._plan.launch import ReadyLaunch
 from stochapprox.optim._private_apis import foreach
 from stochapprox.optim._rules import automatic_rate
 from stochapprox.optim._rules.automatic_rate import SAMPLE, SAMPLE_ROWS, Estimate, Look
-from stochapprox.optim._rules.choice import HIDDEN_RULES
+from stochapprox.optim._rules.choice import is_hidden
 from stochapprox.optim._rules.factored import Factored
-from stochapprox.optim._rules.rule import Numbers
+from stochapprox.optim._rules.rule import Numbers, UpdateRule
 from stochapprox.optim._settings import Group
 from stochapprox.optim._state.tensors import State
 
@@ -42,18 +43,24 @@ class RateFinder:
         self.is_stepping = False  # whether some parameter has moved since `begin`
         self._estimate = Estimate()
         self._rate = self._decay = 0.0  # for an lr of 1
+        self._trainable = 0, 0  # tensors, and their elements
         self._samplers: dict[Tensor, Sampler] = {}
         self._seen: dict[int, _Seen] = {}  # since the last step, by the id of a first parameter
         self._constants: tuple[object, Tensor] | None = None
 
     def begin(self, estimate: Estimate, groups: list[Group]) -> None:
-        """Fix the rate of the coming step."""
-        self._estimate = estimate if estimate.rate_width else _first_estimate(groups)
+        """Fix the rate of the coming step. That of a small part says little of the whole model."""
+        params = [param for group in groups for param in group["params"] if param.requires_grad]
+        if len(params) != self._trainable[0]:
+            self._trainable = len(params), sum(x.numel() for x in params if not is_lazy(x))
+        if not estimate.rate_width or self._trainable[1] > 2 * estimate.rate_elements:
+            estimate = _first_estimate(groups)._replace(rate_elements=self._trainable[1])
+        self._estimate = estimate
         self._rate = self._estimate.rate
         self._decay = self._rate * self._estimate.decay_per_rate
 
-    def scaled(self, group: Group, stated: Numbers) -> Numbers:
-        follows_rate = group["weight_decay"] is None and _settings.has_hidden_rule(group)
+    def scaled(self, group: Group, rule: UpdateRule, stated: Numbers) -> Numbers:
+        follows_rate = group["weight_decay"] is None and is_hidden(rule)
         decay = self._decay if follows_rate else stated.decoupled_decay
         return stated._replace(lr=stated.lr * self._rate, decoupled_decay=decay)
 
@@ -74,6 +81,8 @@ class RateFinder:
         seen, self._seen = list(self._seen.values()), {}
         if not seen:
             return estimate._replace(rate_steps=steps)
+        for state in states.values() if steps == 1 else ():
+            state.pop(SAMPLE, None)  # of an earlier estimate
         params = [param for each in seen for param in each.params]
         device = _home(params)
         own = [_sample_in(states[param], param, device) for param in params]
@@ -132,7 +141,7 @@ def _first_estimate(groups: list[Group]) -> Estimate:
         if isinstance(rule, Factored) and param.requires_grad and param.numel()
         if not rule.problem(param)
     }
-    hidden = {param: rule for param, rule in rules.items() if rule.NAME in HIDDEN_RULES}
+    hidden = {param: rule for param, rule in rules.items() if is_hidden(rule)}
     sizes = {param: rule.layout.sizes(param.shape) for param, rule in (hidden or rules).items()}
     total = max(sum(map(Tensor.numel, sizes)), 1)
     width = math.exp(sum(x.numel() * math.log(min(sizes[x][1:])) for x in sizes) / total)

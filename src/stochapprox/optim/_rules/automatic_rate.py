@@ -2,13 +2,14 @@
 
 In a convex problem, gradients that keep pointing along the path from the start x₀ show that a
 solution is far away. Prodigy makes that a lower bound b on the distance, and takes b as the rate.
-Here b comes from a sample of the coordinates, and is met halfway by the usual rate u for hidden
-matrices of this width, whose rows start with the length ρ. With ĝ = g/‖gain·g‖₁:
+Here b comes from a sample of the coordinates, and if it is less than u, the usual rate for hidden
+matrices of this width, the two meet halfway. With ρ the first length of their rows, and
+ĝ = g/‖gain·g‖₁:
 
     u = min(1, 5ρ)² / (8·√width)
     rᵢ ← rᵢ + α·d·ĝᵢ·(x₀ − x)ᵢ,    sᵢ ← sᵢ + α·d·gain·ĝᵢ
     b = (Σrᵢ − its standard error) / ‖s‖₁
-    d ← max(d, √(b·u)),    from d = u/128
+    d ← max(d, b, √(b·u)),    from d = u/128
 
 After t steps, the rate α follows from the group's `lr`, and the hidden matrices have the decay λ:
 
@@ -18,10 +19,10 @@ After t steps, the rate α follows from the group's `lr`, and the hidden matrice
 - Without the standard error, the sample's noise lengthens the steps, which then adds to that noise.
 - b alone grows too slowly where gradients are noisy, as in a fine-tune, and ends too low on a wide
   model. The geometric mean climbs at once, yet stays low if there is nothing to learn.
-- Weights that start far smaller than usual, as in a SIREN, are in other units, and so is their rate.
+- Weights that start far smaller than usual may be in other units, as a SIREN's are.
 - The best fixed rate falls with about the cube root of a run's length.
-- Steps of length α and this decay balance at weights of a size 1/√width. A d beyond u means that the
-  weights have far to go, so the decay stops growing there, and no other parameter has any.
+- Steps of length α and this decay balance at weights of a size 1/√width. A d beyond u means that
+  the weights have far to go, so the decay stops growing there, and no other parameter has any.
 
 References
 ----------
@@ -52,6 +53,7 @@ class Estimate(NamedTuple):
 
     rate_steps: int = 0  # t
     rate_looked_at: int = 0  # the t of the latest look
+    rate_elements: int = 0  # that were trainable at t = 0
     rate_width: float = 0.0  # 0 until the first step
     rate_usual: Any = 0.0  # u. On an accelerator, it and d are tensors there
     rate_distance: Any = 0.0  # d
@@ -109,6 +111,6 @@ def next_distance(estimate: Estimate, look: Look, sample: Tensor) -> Tensor:
     error = r.square().dot(1 - 1 / look.stands_for).sqrt_()
     bound = (r.sum() - error) / (s.abs().sum() + _TINY)
     halfway: Tensor = (bound * estimate.rate_usual).clamp_min_(0).sqrt_()
-    grown = halfway.clamp_min_(d)
+    grown = halfway.maximum(bound).clamp_min_(d)
     sample[1:] *= (d / grown).square_()  # r and s are kept in units of d², to stay within float32
     return grown

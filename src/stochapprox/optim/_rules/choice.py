@@ -28,6 +28,11 @@ RULES: tuple[type[UpdateRule], ...] = (
     *HIDDEN_RULES.values(),
 )
 
+
+def is_hidden(rule: UpdateRule) -> bool:
+    return type(rule) in HIDDEN_RULES.values()
+
+
 # On pure noise the factored step is about a quarter of lr, where every other step is about lr.
 FACTORED_GAIN = 4.0
 # An embedding's step changes each activation once, where a head's adds up over its inputs.

@@ -62,6 +62,10 @@ class Factored(MatrixRule):
     def describe(self) -> tuple[str, str]:
         return self.NAME, f"gain {self.gain:g}" if type(self) is Factored else str(self.layout)
 
+    @property
+    def densifies_gradients(self) -> bool:
+        return True
+
     def problem(self, param: Tensor) -> str | None:
         if problem := self.layout.mismatch(param.shape):
             remedy = f". If a wrapper has flattened it, {USE_FSDP2}" if param.ndim < 2 else ""

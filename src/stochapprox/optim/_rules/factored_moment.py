@@ -20,7 +20,8 @@ column if that is larger. A rule that measures G before it moves also clips G at
 
 One wild batch would fill such a rule's momentum, which it would then follow at full speed for a
 hundred steps. So if the mean of G² in both the median row and the median column passes 64·mean(c),
-it clips G at 8·√mean(c). A gradient that stays so large is caught up with in a few steps.
+it clips G at 8·√mean(c). A gradient that stays so large is caught up with in a few steps. A
+micro-batch, which is added to c with nothing forgotten, is not clipped: c may not have filled yet.
 
 References
 ----------

@@ -83,6 +83,11 @@ class UpdateRule(ABC):
         return False
 
     @property
+    def densifies_gradients(self) -> bool:
+        """Whether it takes a sparse gradient as the dense one, and so steps every row."""
+        return False
+
+    @property
     def skips_overflows(self) -> bool:
         """Whether its Triton programs alone make up the step, and so can do GradScaler's work."""
         return False

@@ -74,20 +74,20 @@ def own_settings(live: Group) -> Group:
 
 
 def regrouped(checkpoint: Any, groups: list[Group]) -> list[Group]:
-    """The optimizer's parameters, in the groups of a checkpoint from before format 3.
+    """The optimizer's parameters, in the checkpoint's groups if it sorts the same names otherwise.
 
-    `param_groups` then gave some parameters other roles, and their state suits only those.
+    `param_groups` may have given them other roles then, and their state suits only those.
     """
-    saved_groups = checkpoint.get("param_groups", [])
-    if not all(saved.get("format_version") in (1, 2) for saved in saved_groups):
-        return groups
+    saved_groups = [each for each in checkpoint.get("param_groups", []) if "format_version" in each]
     saved_names, names = (
         [list(map(bare_name, param_names(group))) for group in each]
         for each in (saved_groups, groups)
     )
-    if saved_names == names or sorted(chain(*saved_names)) != sorted(chain(*names)):
+    all_names = sorted(chain(*names))
+    are_unique = all(names + saved_names) and len(set(all_names)) == len(all_names)
+    if not are_unique or sorted(chain(*saved_names)) != all_names:
         return groups
-    if not all(names) or len(set(chain(*names))) < sum(map(len, names)):
+    if set(map(frozenset, saved_names)) == set(map(frozenset, names)):
         return groups
     place_of = {
         name: (group, position)

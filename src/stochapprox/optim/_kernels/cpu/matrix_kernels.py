@@ -275,6 +275,7 @@ def _surge_limit(work: _Work, by_output: ir.Array, by_input: ir.Array) -> Value:
     """Of each Gᵢⱼ², or infinity if there is no surge."""
     outputs, inputs, mean = work.matrix.outputs, work.matrix.inputs, work.mean_of_c()
     limit = ir.where(mean > work.variant.dtypes.floor**2, SURGE * mean, float("inf"))
+    limit = ir.where(work.exact.moment_old < 1, limit, float("inf"))
     peak = ir.at_most(
         work.fold(by_output, outputs, ir.at_least), work.fold(by_input, inputs, ir.at_least)
     )

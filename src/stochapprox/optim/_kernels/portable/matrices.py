@@ -129,7 +129,9 @@ class PortablePasses(MatrixPasses):
         """Of each Gᵢⱼ², or infinity if there is no surge."""
         mean = c.mean()
         surges = _median(by_output).minimum(_median(by_input)) > SURGE * mean
-        return (SURGE * mean).where(surges & (mean > self.floor**2), torch.inf)
+        return (SURGE * mean).where(
+            surges & (mean > self.floor**2) & (self.k.moment_old < 1), torch.inf
+        )
 
     def _held(self) -> Iterator[tuple[int, Matrix]]:
         return (each for each in enumerate(self.space.matrices) if each[1].rows)

@@ -130,7 +130,7 @@ def advance(
     limit = tl.where(peak > limit, limit, _INFINITY)
     surge = limit
     if not CORRECTS_BIAS:
-        surge = tl.where(mean > FLOOR * FLOOR, mean * _SURGE, _INFINITY)
+        surge = tl.where((mean > FLOOR * FLOOR) & (moment_old < 1), mean * _SURGE, _INFINITY)
         level = tl.minimum(largest_output, largest_input)
         if level > surge:
             level = tl.minimum(_median(by_output, outputs), _median(by_input, inputs))
