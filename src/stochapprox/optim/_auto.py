@@ -13,7 +13,7 @@ from stochapprox.optim._kernels import backends
 from stochapprox.optim._plan.planner import Planner, ReadyStep, is_partitioned
 from stochapprox.optim._plan.rate_finder import RateFinder, new_sample
 from stochapprox.optim._release.release import active_release
-from stochapprox.optim._rules.automatic_rate import SAMPLE, Estimate
+from stochapprox.optim._rules.automatic_rate import SAMPLE, RateEstimate
 from stochapprox.optim._settings import AUTOMATIC, Group
 
 # Rates reach about 0.01, and nobody wants so small a share of a rate that has been found for them.
@@ -98,7 +98,7 @@ class AutoBCOS(BCOS):
             AUTOMATIC: True,
         }
         self._set_up(_groups.for_recipe(model), defaults)
-        self.param_groups[0].update(Estimate()._asdict() | {_PEAK: 0.0})
+        self.param_groups[0].update(RateEstimate()._asdict() | {_PEAK: 0.0})
 
     @property
     def rate(self) -> float:
@@ -109,8 +109,8 @@ class AutoBCOS(BCOS):
         return float(self._estimate.rate * self.param_groups[0]["lr"])
 
     @property
-    def _estimate(self) -> Estimate:
-        return Estimate._make(map(self.param_groups[0].__getitem__, Estimate._fields))
+    def _estimate(self) -> RateEstimate:
+        return RateEstimate._make(map(self.param_groups[0].__getitem__, RateEstimate._fields))
 
     def _check_new_group(self, group: Group) -> None:
         super()._check_new_group(group)
@@ -155,7 +155,7 @@ class AutoBCOS(BCOS):
         super()._end_step()
         if self._finder.is_stepping:
             first = self.param_groups[0]
-            first.update(zip(Estimate._fields, self._finder.end(self.state), strict=True))
+            first.update(zip(RateEstimate._fields, self._finder.end(self.state), strict=True))
             if first[_PEAK] < _LEAST_PEAK:
                 first[_PEAK] = max(first[_PEAK], float(self._largest("lr")))
 

@@ -15,7 +15,7 @@ from stochapprox.optim._kernels.spec import Coefficients, working_dtype
 from stochapprox.optim._plan.launch import ReadyLaunch
 from stochapprox.optim._private_apis import foreach
 from stochapprox.optim._rules import automatic_rate
-from stochapprox.optim._rules.automatic_rate import SAMPLE, SAMPLE_ROWS, Estimate, Look
+from stochapprox.optim._rules.automatic_rate import SAMPLE, SAMPLE_ROWS, Look, RateEstimate
 from stochapprox.optim._rules.choice import is_hidden
 from stochapprox.optim._rules.factored import Factored
 from stochapprox.optim._rules.rule import Numbers, UpdateRule
@@ -41,14 +41,14 @@ class RateFinder:
 
     def __init__(self) -> None:
         self.is_stepping = False  # whether some parameter has moved since `begin`
-        self._estimate = Estimate()
+        self._estimate = RateEstimate()
         self._rate = self._decay = 0.0  # for an lr of 1
         self._trainable = 0, 0  # tensors, and their elements
         self._samplers: dict[Tensor, Sampler] = {}
         self._seen: dict[int, _Seen] = {}  # since the last step, by the id of a first parameter
         self._constants: tuple[object, Tensor] | None = None
 
-    def begin(self, estimate: Estimate, groups: list[Group]) -> None:
+    def begin(self, estimate: RateEstimate, groups: list[Group]) -> None:
         """Fix the rate of the coming step. That of a small part says little of the whole model."""
         params = [param for group in groups for param in group["params"] if param.requires_grad]
         if len(params) != self._trainable[0]:
@@ -73,7 +73,7 @@ class RateFinder:
             x, g = (list(map(Sampler.read, samplers, each)) for each in (batch.params, grads))
             self._seen[id(batch.params[0])] = _Seen(batch.params, x, g, k)
 
-    def end(self, states: MutableMapping[Tensor, State]) -> Estimate:
+    def end(self, states: MutableMapping[Tensor, State]) -> RateEstimate:
         """After a step, whether or not it was looked at."""
         self.is_stepping = False
         estimate = self._estimate
@@ -129,7 +129,7 @@ class RateFinder:
 
 
 @torch.no_grad()
-def _first_estimate(groups: list[Group]) -> Estimate:
+def _first_estimate(groups: list[Group]) -> RateEstimate:
     """From the hidden matrices that train, or if there are none, from the other matrices.
 
     The width is their shorter side. It and the rows' length are geometric means over all elements.

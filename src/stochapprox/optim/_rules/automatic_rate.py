@@ -48,7 +48,7 @@ _SHORT_RUN = 100  # steps
 _LOOKS_PER_GAP, _LONGEST_GAP = 24, 32
 
 
-class Estimate(NamedTuple):
+class RateEstimate(NamedTuple):
     """By their keys in the first parameter group."""
 
     rate_steps: int = 0  # t
@@ -87,18 +87,18 @@ class Look(NamedTuple):
     stands_for: Tensor  # so many coordinates
 
 
-def first_estimate(width: float, row_length: Tensor) -> Estimate:
+def first_estimate(width: float, row_length: Tensor) -> RateEstimate:
     """A length of NaN says that the weights have none to go by."""
     units = (row_length / _SHORTEST_USUAL_ROW).nan_to_num(1).clamp_max(1)
     usual = as_kept(units.square() * _USUAL_SPECTRAL_STEP / math.sqrt(width))
-    return Estimate(rate_width=width, rate_usual=usual, rate_distance=_FIRST_SHARE * usual)
+    return RateEstimate(rate_width=width, rate_usual=usual, rate_distance=_FIRST_SHARE * usual)
 
 
 def as_kept(number: Tensor) -> Any:
     return number.item() if number.is_cpu else number
 
 
-def next_distance(estimate: Estimate, look: Look, sample: Tensor) -> Tensor:
+def next_distance(estimate: RateEstimate, look: Look, sample: Tensor) -> Tensor:
     """Add the look into `sample`, which is all zeros at first, and return the new d."""
     start, s, r = sample
     d = estimate.rate_distance
