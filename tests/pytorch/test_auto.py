@@ -233,6 +233,29 @@ def test_resumes_exactly_from_plain_data_and_from_a_pickle(state_dtype, stop):
         assert_identical(snapshot(each), snapshot(optimizer))
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize("flat", [False, True])
+def test_resumes_exactly_from_a_distributed_checkpoint(flat, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict as sharded
+
+    options = sharded.StateDictOptions(flatten_optimizer_state_dict=flat)
+    runs = [(model, AutoBCOS(model)) for model in (small_model(), small_model())]
+    train(*runs[0], range(3))
+    saved, loaded = (
+        dict(zip("mo", sharded.get_state_dict(*run, options=options), strict=True)) for run in runs
+    )
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    sharded.set_state_dict(
+        *runs[1], model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options
+    )
+    for run in runs:
+        train(*run, range(3, 8))
+    assert_identical(*(model.state_dict() for model, _ in runs))
+
+
 def test_state_is_at_most_a_tenth_over_the_weights():
     model = nn.TransformerEncoderLayer(64, 2, 256)
     optimizer = AutoBCOS(model)

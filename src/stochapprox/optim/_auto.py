@@ -150,6 +150,9 @@ class AutoBCOS(BCOS):
     def _run(self, planner: Planner, step: ReadyStep) -> None:
         self._finder.look(step.launches)
         super()._run(planner, step)
+        for param, state in step.new_states.items():
+            if SAMPLE not in state:  # a distributed load fills only what is there
+                state[SAMPLE] = new_sample(param)
 
     def _end_step(self) -> None:
         super()._end_step()
@@ -182,7 +185,7 @@ class AutoBCOS(BCOS):
         first.update({name: float(first[name]) for name in ("rate_usual", "rate_distance")})
         params = [param for group in self.param_groups for param in group["params"]]
         for key, state in checkpoint["state"].items():
-            if state and SAMPLE not in state:  # a distributed load fills only what is there
+            if state and SAMPLE not in state:  # it has had no gradient yet
                 checkpoint["state"][key] = state | {SAMPLE: new_sample(params[key])}
 
 

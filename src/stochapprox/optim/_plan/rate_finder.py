@@ -82,20 +82,16 @@ class RateFinder:
         if not seen:
             return estimate._replace(rate_steps=steps)
         for state in states.values() if steps == 1 else ():
-            state.pop(SAMPLE, None)  # of an earlier estimate
+            if SAMPLE in state:
+                state[SAMPLE].zero_()  # it may be from an earlier estimate
         params = [param for each in seen for param in each.params]
         device = _home(params)
         own = [_sample_in(states[param], param, device) for param in params]
         sample = torch.cat(own, dim=1)
-        distance = automatic_rate.next_distance(
-            estimate, self._as_look(seen, params, device), sample
-        )
+        look = self._as_look(seen, params, device)
+        distance = automatic_rate.as_kept(automatic_rate.next_distance(estimate, look, sample))
         foreach.copy_(own, sample.split([each.shape[1] for each in own], dim=1))
-        return estimate._replace(
-            rate_steps=steps,
-            rate_looked_at=steps,
-            rate_distance=automatic_rate.as_kept(distance),
-        )
+        return estimate._replace(rate_steps=steps, rate_looked_at=steps, rate_distance=distance)
 
     def _as_look(self, seen: list[_Seen], params: list[Tensor], device: torch.device) -> Look:
         weights = [sample for each in seen for sample in each.weights]
@@ -152,10 +148,8 @@ def _first_estimate(groups: list[Group]) -> RateEstimate:
         norm = shards.whole(torch.linalg.vector_norm(param, dtype=working_dtype(param.dtype)))
         logarithm = (norm.to(device) / math.sqrt(count * outputs)).log()
         weight = param.numel() * logarithm.isfinite()  # LoRA's second factor starts at zero
-        logarithms, elements = (
-            logarithms + weight * logarithm.nan_to_num(0, 0, 0),
-            elements + weight,
-        )
+        logarithms = logarithms + weight * logarithm.nan_to_num(0, 0, 0)
+        elements = elements + weight
     return automatic_rate.first_estimate(width, (logarithms / elements).exp().float())
 
 
