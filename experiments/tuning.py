@@ -17,6 +17,7 @@ LADDERS = {
     "beta2": (0.8, 0.9, 0.95, 0.99, 0.999),
     "embedding": (0.25, 1, 4, 16, 64),
 }
+SHARES = tuple(2 ** (rung / 2) for rung in range(-8, 3))
 _MAX_RATES = 8  # in a check of the rate
 
 
@@ -79,16 +80,15 @@ def vertex(losses: dict[float, float]) -> float:
 
 
 def steps_to_reach(
-    target: float, loss: Callable[[int], float], steps: int, per_doubling: int = 2
+    target: float, loss: Callable[[int], float], steps: int, shares: tuple[float, ...] = SHARES
 ) -> float:
     """The length of the run that ends at `target`, or NaN if none from 1/16 to twice `steps` does.
 
-    `loss` trains for so many steps, with a whole schedule. Lengths rise geometrically, and
-    the two on either side of the target are interpolated in log length.
+    `loss` trains for so many steps, with a whole schedule. Lengths are these `shares` of `steps`,
+    and the two on either side of the target are interpolated in log length.
     """
-    rungs = range(-4 * per_doubling, per_doubling + 1)
-    lengths = [round(steps * 2 ** (rung / per_doubling)) for rung in rungs]
-    rung = lengths.index(round(steps / 2))
+    lengths = [round(steps * share) for share in shares]
+    rung = sum(share <= 0.5 for share in shares) - 1
     reached = loss(lengths[rung]) <= target
     way = -1 if reached else 1
     while 0 <= rung + way < len(lengths):

@@ -16,6 +16,7 @@ OPTIMIZERS = (*TRIALS, FIXED.name, *UNTUNED)
 RACERS = (*TRIALS, AUTO.name)  # whose time to AdamW's loss is measured
 # A search would take a day on the long task, so it has only AutoBCOS, and AdamW at these settings.
 _LONG_ADAMW = Tuned("AdamW", embedding=4), 0.003
+_LONG_SHARES = 1 / 16, 1 / 4, 1, 2
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Protocol:
             shorter = replace(self.task, steps=steps)
             return rank(fmean(self._tests(shorter, result.contender, result.lr)))
 
-        steps = tuning.steps_to_reach(target, loss, self.task.steps, 1 if self.task.is_long else 2)
+        shares = _LONG_SHARES if self.task.is_long else tuning.SHARES
+        steps = tuning.steps_to_reach(target, loss, self.task.steps, shares)
         return replace(result, steps_to_target=steps)
 
     def _settings(self, name: str) -> tuning.Trial:
