@@ -45,12 +45,12 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.instruction_sets
 	$(BIN)/python -m benchmarks.step --matrices $(ARGS)
 	$(BIN)/python -m benchmarks.floor
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.memory
 
-gpu: $(READY)
-	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "PyTorch finds no CUDA GPU"'
-	$(BIN)/pytest $(addprefix tests/pytorch/test_,gpu.py triton.py drop_in.py low_precision.py release.py)
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+# On the machine's own Python, with nothing installed.
+gpu:
+	PYTHONPATH="src:tests$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(READY): REQUIREMENTS := --editable '.[dev]'
 .venv-oldest/.ready: REQUIREMENTS := --editable '.[test]' $(OLDEST)

@@ -37,6 +37,7 @@ nav:
       - whitened.md
       - optimizer.md
       - large-models.md
+      - gpu.md
       - communication.md
       - checkpoints.md
       - monitor.md

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
-import pytorch_optimizer
 import torch
+from torch import nn
 
 from benchmarks.bare_pass import BarePass
 from benchmarks.float32_muon import Float32Muon
@@ -34,6 +35,36 @@ def transformer(layers: int, width: int, vocabulary: int, context: int) -> Shape
     return [(vocabulary, w), (context, w), *block * layers, *norm]
 
 
+def gpt2(layers=12, width=768, vocabulary=50257, context=1024, dtype=torch.float32) -> nn.Module:
+    """The same as layers, for the optimizers that go by roles. It has gradients and no forward."""
+
+    def block() -> nn.Module:
+        return nn.ModuleDict(
+            {
+                "attention_norm": nn.LayerNorm(width),
+                "qkv": nn.Linear(width, 3 * width),
+                "attention_out": nn.Linear(width, width),
+                "mlp_norm": nn.LayerNorm(width),
+                "mlp_in": nn.Linear(width, 4 * width),
+                "mlp_out": nn.Linear(4 * width, width),
+            }
+        )
+
+    model = nn.ModuleDict(
+        {
+            "tokens": nn.Embedding(vocabulary, width),
+            "positions": nn.Embedding(context, width),
+            "blocks": nn.ModuleList(block() for _ in range(layers)),
+            "norm": nn.LayerNorm(width),
+            "head": nn.Linear(width, vocabulary, bias=False),
+        }
+    )
+    model.head.weight = model.tokens.weight
+    for param in model.to(dtype).parameters():
+        param.grad = torch.empty_like(param).normal_(0, 0.01)
+    return model
+
+
 def hidden_matrices(layers: int, width: int) -> Shapes:
     return [shape for shape in transformer(layers, width, 1, 1)[2:] if len(shape) == 2]
 
@@ -56,7 +87,9 @@ OPTIMIZERS: dict[str, Factory] = {
     "AdamW, fused": partial(torch.optim.AdamW, fused=True),
     "AdamW, foreach": partial(torch.optim.AdamW, foreach=True),
     "AdamW, default": torch.optim.AdamW,
-    "pytorch-optimizer BCOS": partial(pytorch_optimizer.BCOS, simple_cond=True),
+    "pytorch-optimizer BCOS": lambda params: import_module("pytorch_optimizer").BCOS(
+        params, simple_cond=True
+    ),
     **{f"BCOS {mode}": partial(BCOS, mode=mode) for mode in MODES if mode != "adam"},
     "DropInBCOS": DropInBCOS,
     "BCOS c, signal fraction": partial(BCOS, signal_fraction=True),

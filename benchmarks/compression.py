@@ -1,160 +1,184 @@
-"""The small GPT with compressed gradients on two processes, and with quantised weights."""
+"""Compressed gradients beside PyTorch's hooks, on real processes that talk over loopback."""
 
-import argparse
 import json
 import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.tables import header, row
+from benchmarks.tables import header, paired, print_chosen, row
 from experiments.language import PROSE, splits
-from experiments.recipes import ADAMW, BCOS_C, SPECTRAL
+from experiments.no_tuning import networks
+from experiments.recipes import ADAMW
 from stochapprox._demo import text
 from stochapprox._demo.model import GPT
 from stochapprox._demo.team import Team
-from stochapprox._demo.trainer import Trainer
-from stochapprox.optim import compress_gradients, quantize_weights
+from stochapprox._demo.trainer import LinearSchedule, Trainer
+from stochapprox.optim import AutoBCOS, compress_gradients
 
-# Each at its best rate without compression.
-OPTIMIZERS = {"adamw": (ADAMW, 0.016), "bcos": (BCOS_C, 0.004), "spectral": (SPECTRAL, 0.004)}
+_SEEDS = 3
+_LOSSES = Path("docs/results/compression.json")  # finished runs, which are not repeated
+_ADAMW_RATE = 0.016  # its best without compression
 
 
-def _power_sgd(model, rank: int, **settings) -> None:
+def _power_sgd(model: DistributedDataParallel, rank: int) -> None:
     """From its earliest step, so that it sends as little as it can."""
     state = powerSGD_hook.PowerSGDState(
-        None, rank, start_powerSGD_iter=2, batch_tensors_with_same_shape=True, **settings
+        None, rank, start_powerSGD_iter=2, batch_tensors_with_same_shape=True
     )
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
 
-# A number after @ multiplies the learning rate.
-HOOKS = {
-    "uncompressed": lambda model: model.register_comm_hook(None, default_hooks.allreduce_hook),
+HOOKS: dict[str, Callable[[Any], Any]] = {
+    "uncompressed": lambda model: None,
     "fp16": lambda model: model.register_comm_hook(None, default_hooks.fp16_compress_hook),
-    "PowerSGD-1": partial(_power_sgd, rank=1),
-    "PowerSGD-1@0.4": partial(_power_sgd, rank=1),
-    "PowerSGD-1-no-feedback": partial(_power_sgd, rank=1, use_error_feedback=False),
-    "top-k": compress_gradients,
-    "top-k-1/16": partial(compress_gradients, fraction=1 / 16),
-    "top-k-unrotated": partial(compress_gradients, rotate=False),
-    "sign": partial(compress_gradients, method="sign"),
+    "PowerSGD": partial(_power_sgd, rank=1),
+    "sign": compress_gradients,
     "quantize": partial(compress_gradients, method="quantize"),
+}
+# The whole batch is the same on any number of workers, and so is what PyTorch's hooks make of it.
+# A number after @ multiplies the learning rate.
+_RUNS = {
+    "AdamW": [
+        ("uncompressed", 2),
+        *(("sign", workers) for workers in (2, 4, 8)),
+        ("fp16", 2),
+        ("PowerSGD @ 0.4", 2),
+    ],
+    "AutoBCOS": [
+        ("uncompressed", 2),
+        *(("sign", workers) for workers in (2, 4)),
+        ("quantize", 2),
+        ("sign, FSDP2", 2),
+        ("PowerSGD", 2),
+    ],
 }
 
 
-class _Alone(Team):
-    def total(self, value: float) -> float:
-        """No collective for the logged loss, so that only gradients are counted."""
-        return value
+def _in_processes(workers: int, function: Callable, *arguments: Any) -> Any:
+    """What the first one returns."""
+    mp.get_context("forkserver").set_forkserver_preload(["torch._dynamo", "stochapprox.optim"])
+    with tempfile.TemporaryDirectory() as folder:
+        work = workers, Path(folder), function, arguments
+        mp.start_processes(_member, work, workers, start_method="forkserver")
+        return json.loads(Path(folder, "0.json").read_bytes())
 
 
-def _trainer(optimizer: str, seed: int, team: Team | None = None) -> Trainer:
-    (recipe, lr), model = OPTIMIZERS[optimizer], GPT(PROSE.architecture, seed)
-    tokens = splits(PROSE.source)[0]
-    return Trainer(model, recipe.build(model, lr), tokens, PROSE.schedule, seed, team=team)
-
-
-def _test_loss(trainer: Trainer) -> float:
-    return trainer.evaluate(text.even_windows(splits(PROSE.source)[2], 2048, trainer.model.context))
-
-
-def _train_all(rank: int, folder: Path, optimizer: str, seeds: int, names: list[str]) -> None:
-    """The runs take their steps in turn, so that their times can be compared."""
+def _member(rank: int, workers: int, folder: Path, function: Callable, arguments: tuple) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder / 'meeting'}", rank=rank, world_size=2)
-    team, results, sizes = _Alone(torch.device("cpu"), rank, 2), [], []
-
-    def counted(collective, position):
-        def call(*arguments, **settings):
-            sizes.append(arguments[position].nbytes)
-            return collective(*arguments, **settings)
-
-        return call
-
-    spies = {"all_reduce": counted(dist.all_reduce, 0), "all_gather": counted(dist.all_gather, 1)}
-    for seed in range(seeds):
-        trainers = {name: _trainer(optimizer, seed, team) for name in names}
-        sent = dict.fromkeys(names, 0)
-        for name, trainer in trainers.items():
-            HOOKS[name](trainer.replica)
-            for group in trainer.optimizer.param_groups:
-                group["initial_lr"] *= float(name.partition("@")[2] or 1)
-        with patch.multiple(dist, **spies):
-            for _ in range(PROSE.schedule.steps):
-                for name, trainer in trainers.items():
-                    sizes.clear()
-                    trainer.step()
-                    sent[name] += sum(sizes)
-        results.append(
-            [[sent[n], _test_loss(t), np.median(t.step_seconds)] for n, t in trainers.items()]
-        )
-    (folder / f"{rank}.json").write_text(json.dumps(results))
+    dist.init_process_group("gloo", f"file://{folder / 'meeting'}", rank=rank, world_size=workers)
+    (folder / f"{rank}.json").write_text(json.dumps(function(*arguments)), encoding="utf-8")
+    dist.barrier()
     dist.destroy_process_group()
 
 
-def gradients(optimizer: str, seeds: int, names: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(_train_all, (Path(folder), optimizer, seeds, names), nprocs=2)
-        results = np.array(json.loads(Path(folder, "0.json").read_text()))
-    sent, losses, seconds = results.T
-    header(
-        optimizer, ["kB a step", "times fewer", "test loss", "minus the first ± SE", "ms a step"]
-    )
-    for index, name in enumerate(names):
-        size = sent[index].mean()
-        cells = [f"{size / PROSE.schedule.steps / 1e3:.1f}", f"{sent[0].mean() / size:.1f}"]
-        cells += [
-            f"{losses[index].mean():.3f}",
-            _paired(losses[index] - losses[0]) if index else "",
-        ]
-        row(name, [*cells, f"{seconds[index].mean() * 1e3:.1f}"])
+class _Quiet(Team):
+    def total(self, value: float) -> float:
+        """No collective for the logged loss."""
+        return value
 
 
-def _paired(gaps: np.ndarray) -> str:
-    return f"{gaps.mean():+.3f} ± {gaps.std(ddof=1) / len(gaps) ** 0.5:.3f}"
+def _train(optimizer: str, hook: str, seed: int) -> tuple[float, float | None]:
+    """The test loss, and the saving that our own hook counts.
+
+    AdamW's run is limited by its text. AutoBCOS's is short, and so needs all that gradients hold.
+    """
+    hook, _, multiple = hook.partition(" @ ")
+    torch.manual_seed(seed)
+    if optimizer == "AdamW":
+        model, source, schedule = GPT(PROSE.architecture, seed), PROSE.source, PROSE.schedule
+        build = partial(ADAMW.build, lr=_ADAMW_RATE * float(multiple or 1))
+    else:
+        model, source, schedule = networks.transformer(64), "bible", LinearSchedule(300, 30)
+        build = AutoBCOS
+    replica = (fully_shard if hook.endswith("FSDP2") else DistributedDataParallel)(model)
+    tokens, _, test = splits(source)
+    trainer = Trainer(model, build(model), tokens, schedule, seed)
+    trainer.replica = replica
+    trainer.team = _Quiet(trainer.device, dist.get_rank(), dist.get_world_size())
+    compression = HOOKS[hook.removesuffix(", FSDP2")](replica)
+    for _ in range(schedule.steps):
+        trainer.step()
+    trainer.team = Team(trainer.device, dist.get_rank(), dist.get_world_size())
+    saving = compression and compression.bytes_uncompressed / compression.bytes_sent
+    return trainer.evaluate(text.even_windows(test, 1024, model.context)), saving
 
 
-def weights(optimizer: str, seeds: int) -> None:
-    def trained(seed: int, bits: int | None) -> Trainer:
-        trainer = _trainer(optimizer, seed)
-        if bits:
-            quantize_weights(trainer.model, bits)
-        for _ in range(PROSE.schedule.steps):
-            trainer.step()
-        return trainer
+def losses() -> None:
+    known = json.loads(_LOSSES.read_bytes()) if _LOSSES.exists() else {}
 
-    exact = [trained(seed, None) for seed in range(seeds)]
-    base = np.array([_test_loss(trainer) for trainer in exact])
-    header(
-        f"{optimizer}, minus float32's {base.mean():.3f}",
-        ["rounded after training", "straight-through"],
-    )
-    for bits in (4, 3):
-        after, through = [], []
-        for seed, trainer in enumerate(exact):
-            rounded = _trainer(optimizer, seed)
-            rounded.model.load_state_dict(trainer.model.state_dict())
-            quantize_weights(rounded.model, bits)
-            after.append(_test_loss(rounded))
-            through.append(_test_loss(trained(seed, bits)))
-        row(f"{bits} bits", [_paired(after - base), _paired(through - base)])
+    def results(optimizer: str, hook: str, workers: int) -> list:
+        own = known.setdefault(f"{optimizer}, {hook}, {workers} workers", [])
+        for seed in range(len(own), _SEEDS):
+            own.append(_in_processes(workers, _train, optimizer, hook, seed))
+            lines = (f"  {json.dumps(key)}: {json.dumps(runs)}" for key, runs in known.items())
+            _LOSSES.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+        return own
+
+    for optimizer, runs in _RUNS.items():
+        base = np.array([loss for loss, _ in results(optimizer, *runs[0])])
+        title = f"{optimizer}, uncompressed: {base.mean():.3f}, deviation {base.std(ddof=1):.3f}"
+        header(title, ["workers", "times fewer bytes", "loss − uncompressed"])
+        for hook, workers in runs[1:]:
+            own, (saving, *_) = zip(*results(optimizer, hook, workers), strict=True)
+            row(hook, [str(workers), f"{saving:.1f}" if saving else "", paired(own - base)])
+
+
+def _loopback_bytes() -> int:
+    lines = Path("/proc/net/dev").read_text(encoding="utf-8").splitlines()
+    return next(int(line.split()[1]) for line in lines if line.split()[0] == "lo:")
+
+
+def _costs(width: int, rounds: int) -> dict[str, list[float]]:
+    """By hook and for each parameter, a worker's bytes and CPU seconds in one backward pass."""
+    models = {hook: DistributedDataParallel(networks.transformer(width)) for hook in HOOKS}
+    size = sum(param.numel() for param in models["sign"].parameters())
+    tokens = torch.randint(256, (1, 8))
+    costs: dict[str, list] = {hook: [] for hook in HOOKS}
+    for hook, model in models.items():
+        HOOKS[hook](model)
+    for _ in range(3 + rounds):
+        for hook, model in models.items():
+            loss = model(tokens).square().mean()
+            dist.barrier()
+            before = _loopback_bytes(), time.process_time()
+            dist.barrier()
+            loss.backward()
+            seconds = time.process_time() - before[1]
+            dist.barrier()
+            costs[hook].append([(_loopback_bytes() - before[0]) / dist.get_world_size(), seconds])
+    return {hook: (np.median(each[3:], axis=0) / size).tolist() for hook, each in costs.items()}
+
+
+def traffic() -> None:
+    """Bytes are the kernel's count, with every header. Nothing else may use loopback meanwhile."""
+    costs = {workers: _in_processes(workers, _costs, 384, 7) for workers in (2, 4, 8)}
+    plain, *hooks = HOOKS
+
+    def added(hook: str, workers: int) -> float:
+        return costs[workers][hook][1] - costs[workers][plain][1]
+
+    header("workers", [f"{x}, {n}" for x in ("times fewer bytes", "ns added") for n in costs])
+    for hook in hooks:
+        savings = [f"{each[plain][0] / each[hook][0]:.1f}" for each in costs.values()]
+        row(hook, savings + [f"{1e9 * added(hook, workers):.1f}" for workers in costs])
+
+    header("pays on links slower than, Gbit/s", [f"{n} workers" for n in (8, 64, 512)])
+    for hook in hooks:
+        saved = costs[8][plain][0] - costs[8][hook][0]  # all of these grow as (n − 1)/n
+        speeds = [8e-9 * saved * (1 - 1 / n) / (1 - 1 / 8) / added(hook, 8) for n in (8, 64, 512)]
+        row(hook, [f"{speed:.2g}" if speed > 0 else "any" for speed in speeds])
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["gradients", "weights"])
-    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--hooks", nargs="+", choices=HOOKS, default=list(HOOKS))
-    chosen = parser.parse_args()
-    if chosen.table == "gradients":
-        gradients(chosen.optimizer, chosen.seeds, chosen.hooks)
-    else:
-        weights(chosen.optimizer, chosen.seeds)
+    print_chosen(__doc__, losses, traffic)

@@ -50,3 +50,8 @@ def interleaved(jobs: dict[str, Callable], rounds: int) -> dict[str, np.ndarray]
         for name in order:
             times[name].append(timed(jobs[name])[1])
     return {name: np.array(seconds[1:]) for name, seconds in times.items()}
+
+
+def paired(gaps: np.ndarray) -> str:
+    """Their mean, and its standard error."""
+    return f"{gaps.mean():+.3f} ± {gaps.std(ddof=1) / len(gaps) ** 0.5:.3f}"

@@ -5,7 +5,6 @@ PyTorch optimizer is in `stochapprox.optim`.
 """
 
 from importlib import import_module as _import_module
-from importlib.metadata import version as _version
 from types import ModuleType as _ModuleType
 
 from stochapprox import _moved
@@ -37,7 +36,7 @@ __all__ = [
     "minimize",
     "solve",
 ]
-__version__ = _version("stochapprox")
+__version__ = "0.2.0"
 _moved.install()
 
 

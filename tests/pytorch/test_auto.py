@@ -27,7 +27,13 @@ from torch.optim import lr_scheduler
 
 from stochapprox.optim import BCOS, AutoBCOS, param_groups
 from stochapprox.optim._distributed import sampling
-from stochapprox.optim._plan.rate_finder import RateFinder
+from stochapprox.optim._formats.floats import Floats
+from stochapprox.optim._plan.launch import Launch, ReadyLaunch
+from stochapprox.optim._plan.looks import PortableLooks, TritonLooks
+from stochapprox.optim._rules.automatic_rate import RateEstimate
+from stochapprox.optim._rules.coordinate import Coordinate
+from stochapprox.optim._rules.rule import Numbers
+from stochapprox.optim._state.tensors import new_state
 
 
 def train(model, optimizer, steps, scale=1.0, scheduler=None):
@@ -273,22 +279,56 @@ def test_the_host_reads_nothing_from_a_device():
     assert found(optimizer).is_meta
 
 
+@needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["portable", pytest.param("triton", marks=needs_triton)])
-def test_a_rate_and_a_decay_that_are_tensors_take_the_same_steps(backend, monkeypatch):
-    """As they are on a GPU."""
-    expected, model = small_model(), small_model().to(device_for(backend))
-    train(expected, AutoBCOS(expected), range(3))
-    scaled = RateFinder.scaled
-
-    def as_tensors(*arguments):
-        numbers = scaled(*arguments)
-        lr, decay = map(torch.as_tensor, (numbers.lr, numbers.decoupled_decay))
-        return numbers._replace(lr=lr, decoupled_decay=decay)
-
-    monkeypatch.setattr(RateFinder, "scaled", as_tensors)
-    train(model, AutoBCOS(model, backend=backend), range(3))
+def test_triton_takes_the_same_steps_and_hands_its_estimate_back():
+    expected, model = small_model(), small_model().to(device_for("triton"))
+    on_cpu, optimizer = AutoBCOS(expected), AutoBCOS(model, backend="triton")
+    train(expected, on_cpu, range(4))
+    train(model, optimizer, range(3))
+    assert isinstance(found(optimizer), torch.Tensor)
+    first = through_disk(optimizer.state_dict())["param_groups"][0]
+    assert (first["rate_steps"], type(first["rate_distance"])) == (3, float)
+    for group in optimizer.param_groups:
+        group["backend"] = "portable"
+    train(model, optimizer, [3])
     torch.testing.assert_close(model.cpu().state_dict(), expected.state_dict(), rtol=0, atol=2e-6)
+    assert optimizer.rate == pytest.approx(on_cpu.rate, rel=1e-4)
+
+
+@needs_triton
+@pytest.mark.slow
+def test_triton_s_estimate_follows_the_portable_one_through_skipped_looks_and_bad_batches():
+    """On a path of its own. One sample fills several tiles, and one parameter is transposed."""
+    rule, device = Coordinate(storage=Floats(torch.float32), mode_name="g"), device_for("triton")
+
+    def estimates(looks):
+        params = [torch.zeros(600, 400), torch.zeros(9, 7).T, torch.zeros(5), torch.zeros(0)]
+        params = [param.to(device) for param in params]
+        states = {param: new_state(param, rule) for param in params}
+        estimate = RateEstimate(22, 22, rate_width=8.0, rate_usual=0.05, rate_distance=0.001)
+        for step, size in enumerate([1, 1, 0, 1, 1, 1, 1, torch.inf, 1, 1e12, 1, 1]):
+            rate, _ = looks.begin(estimate)
+            for gain, own in [(1.0, params[:1]), (4.0, params[1:])][: 1 if step == 3 else 2]:
+                for x in own:
+                    slope = noise(x.shape, 0, torch.float32) + noise(x.shape, step, torch.float32)
+                    x.grad = size * slope.to(device)
+                launch = Launch(0, rule, "portable", own, [states[x] for x in own], None)
+                k = rule.coefficients(Numbers(rate, 0.9, None, 0, 0, 0, False))._replace(gain=gain)
+                looks.look([ReadyLaunch(launch, launch.batch([states[x] for x in own]), [], k)])
+                for x in own:
+                    x -= 0.01 * x.grad.sign()
+            estimate = looks.end(states)
+        return estimate.as_numbers(), [states[x]["rate_sample"] for x in params]
+
+    (ours, samples), (expected, expected_samples) = (
+        estimates(looks)
+        for looks in (TritonLooks(torch.empty(0, device=device).device), PortableLooks())
+    )
+    assert ours[:2] == expected[:2] == (34, 34)
+    assert expected.rate_distance > 0.01
+    assert ours.rate_distance == pytest.approx(expected.rate_distance, rel=1e-4)
+    torch.testing.assert_close(samples, expected_samples, rtol=1e-3, atol=1e-9)
 
 
 def test_released_gradients_take_the_same_steps_but_cannot_accumulate():

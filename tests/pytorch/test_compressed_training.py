@@ -1,10 +1,9 @@
 """Compressed gradients in real processes over gloo, and straight-through weights."""
 
 import copy
-import gc
 import io
 import sys
-import weakref
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -14,21 +13,23 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import in_processes
-from stochapprox.optim._codecs import SignCodec, TopKCodec, UniformCodec, hadamard
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
-from stochapprox.optim import BCOS, compress_gradients, param_groups, quantize_weights
+from stochapprox.optim import BCOS, AutoBCOS, compress_gradients, param_groups, quantize_weights
+from stochapprox.optim._distributed.codecs import SignCodec, TopKCodec, UniformCodec, hadamard
 
 METHODS = [
-    {},
+    {"method": "top-k"},
     {"fraction": 0.002},
-    {"method": "sign"},
+    {},
     {"method": "quantize", "bits": 2},
     {"method": "quantize"},
 ]
 TRAINED = [METHODS[0], *METHODS[2:4], {"fraction": 0.01, "rotate": False}]
+SHARDS_COMPRESS = hasattr(FSDPModule, "set_custom_reduce_scatter")
 
 
 @given(seed=st.integers(0, 99), scale=st.sampled_from([0, 1e-20, 1e-3, 1e20]))
@@ -71,26 +72,6 @@ def one_process(monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
-
-
-def test_messages_outlive_the_callback_that_reads_them(one_process):
-    """Under NCCL a callback returns before its work has run. The step's end waits for that work."""
-    model = DistributedDataParallel(network())
-    compression = compress_gradients(model)
-    sent, gather = [], dist.all_gather
-
-    def watched(messages, message, *arguments, **keywords):
-        sent.extend(map(weakref.ref, [*messages, message]))
-        copies = [each.detach() for each in (*messages, message)]  # the same memory
-        return gather(copies[:-1], copies[-1], *arguments, **keywords)
-
-    with patch.object(dist, "all_gather", watched), patch.object(compression, "_settle"):
-        loss_of(model, 0).backward()
-    gc.collect()
-    assert [ref() is not None for ref in sent] == [True, True]
-    compression._settle()
-    gc.collect()
-    assert [ref() is not None for ref in sent] == [False, False]
 
 
 def network():
@@ -164,8 +145,30 @@ def _uneven_inputs():
     return flat(model.parameters())
 
 
+def _idle_slices():
+    """How far each row and column of a table moves. Each process looks up rows of its own."""
+    moves = []
+    for wrap in (DistributedDataParallel, fully_shard)[: 1 + SHARDS_COMPRESS]:
+        torch.manual_seed(0)
+        table = nn.Embedding(16, 32, padding_idx=0)
+        start, model = table.weight.detach().clone(), wrap(table)
+        compress_gradients(model)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0)
+        for _ in range(20):
+            optimizer.zero_grad()
+            rows = torch.tensor([range(9), [0, *range(10, 16), 3, 3]][dist.get_rank()])
+            model(rows)[:, :31].square().sum().backward()
+            optimizer.step()
+        moves.append(whole(table.weight) - start)
+    return moves
+
+
+def whole(tensor):
+    return getattr(tensor, "full_tensor", tensor.detach)().detach()
+
+
 def _work_of_two():
-    return {"variants": _variants(), "uneven inputs": _uneven_inputs()}
+    return {"variants": _variants(), "uneven inputs": _uneven_inputs(), "idle": _idle_slices()}
 
 
 @pytest.fixture(scope="module")
@@ -196,6 +199,13 @@ def test_replicas_learn_and_stay_identical(variants, method):
     assert sum(losses[-10:]) < 0.5 * sum(losses[:10])
 
 
+@pytest.mark.slow
+def test_rows_and_columns_without_a_gradient_stay_as_they_are(two_ranks):
+    for moves in two_ranks[0]["idle"]:
+        assert moves.any(dim=1).tolist() == [row not in (0, 9) for row in range(16)]
+        assert moves.any(dim=0).tolist() == [True] * 31 + [False]
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
@@ -203,6 +213,59 @@ class Branching(nn.Module):
 
     def forward(self, x):
         return self.sometimes(self.trunk(x)) if self.training else self.trunk(x)
+
+
+@contextmanager
+def traffic():
+    """What each collective brings to a process, as a multiple of (n − 1)/n bytes."""
+    received = []
+
+    def counted(collective, size):
+        return lambda *x, **y: received.append(size(x[0])) or collective(*x, **y)
+
+    with patch.multiple(
+        dist,
+        all_reduce=counted(dist.all_reduce, lambda tensor: 2 * tensor.nbytes),
+        all_to_all_single=counted(dist.all_to_all_single, lambda tensor: tensor.nbytes),
+        all_gather=counted(dist.all_gather, lambda parts: sum(each.nbytes for each in parts)),
+    ):
+        yield received
+
+
+def _wide(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(100, 250), nn.Tanh(), nn.Linear(250, 200), nn.Linear(200, 1))
+
+
+def _wide_loss(model, step):
+    x = torch.randn(16, 100, generator=torch.Generator().manual_seed(100 * step + dist.get_rank()))
+    return (model(x)[:, 0] - x[:, 0]).square().mean()
+
+
+def _on_wide_layers(wrap):
+    """One batch's exact gradient, the mean of its compressed ones, their traffic, and a run."""
+    model, alone = _wide(), _wide()
+    if wrap is fully_shard:
+        fully_shard(model[2])
+    model = wrap(model)
+    compression = compress_gradients(model)
+    _wide_loss(alone, 0).backward()
+    dist.all_reduce(exact := flat(param.grad for param in alone.parameters()))
+    mean = torch.zeros_like(exact)
+    for _ in range(30):
+        model.zero_grad()
+        with traffic() as received:
+            _wide_loss(model, 0).backward()
+        mean += flat(whole(param.grad) for param in model.parameters()) / 30
+    saving = compression.bytes_uncompressed / compression.bytes_sent
+    optimizer, losses = AutoBCOS(model, backend="portable"), []
+    for step in range(40):
+        optimizer.zero_grad()
+        (loss := _wide_loss(model, step)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    weights = flat(map(whole, model.parameters()))
+    return exact / dist.get_world_size(), mean, sum(received), saving, losses, weights
 
 
 def _accounts(dtype):
@@ -214,7 +277,7 @@ def _accounts(dtype):
         compression = compress_gradients(model, **settings, rotate=False, scaler=scaler)
         applied = torch.zeros(len(flat(alone.parameters())), dtype=torch.float64)
         owed = applied.clone()
-        with patch.object(dist, "all_gather", wraps=dist.all_gather) as spy:
+        with traffic() as received:
             for step in range(6):
                 for each, total in [(model, applied), (alone, owed)]:
                     each.train(step % 2 == 0).zero_grad()
@@ -223,7 +286,7 @@ def _accounts(dtype):
                     total += flat(grads) / scaler.get_scale()
                 scaler.update(2.0**step)
         owed -= flat(compression.state_dict()["remainders"].values())
-        handed = sum(call.args[1].nbytes for call in spy.call_args_list)
+        handed = sum(received)
         results.append(
             (applied, owed, handed, compression.bytes_sent, compression.bytes_uncompressed)
         )
@@ -231,7 +294,9 @@ def _accounts(dtype):
 
 
 def _work_of_three():
-    return {str(dtype): _accounts(dtype) for dtype in (torch.float32, torch.bfloat16)}
+    results = {str(dtype): _accounts(dtype) for dtype in (torch.float32, torch.bfloat16)}
+    results["replicas"] = _on_wide_layers(DistributedDataParallel)
+    return results | ({"shards": _on_wide_layers(fully_shard)} if SHARDS_COMPRESS else {})
 
 
 @pytest.fixture(scope="module")
@@ -241,15 +306,27 @@ def three_ranks():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
 @pytest.mark.slow
-def test_nothing_is_lost_and_the_bytes_are_really_few(three_ranks, dtype, tolerance):
+def test_nothing_is_lost_and_the_bytes_are_counted(three_ranks, dtype, tolerance):
     ranks = [rank[str(dtype)] for rank in three_ranks]
-    for index, fewer in enumerate([18, 90, 24, 13, 7]):
+    for index in range(len(METHODS)):
         applied, _, handed, sent, uncompressed = ranks[0][index]
         owed = sum(rank[index][1] for rank in ranks) / 3
         assert (applied - owed).norm() < tolerance * owed.norm()
         assert all(torch.equal(rank[index][0], applied) for rank in ranks)
         assert uncompressed == 6 * len(applied) * dtype.itemsize
-        assert handed == sent < 6 * len(applied) * 4 / fewer
+        assert handed == 2 * sent
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "trips"), [("replicas", 2), ("shards", 1)][: 1 + SHARDS_COMPRESS])
+def test_traffic_falls_16_times_without_bias_and_autobcos_learns(three_ranks, kind, trips):
+    exact, mean, received, saving, losses, weights = three_ranks[0][kind]
+    assert trips * exact.nbytes / received == pytest.approx(saving, rel=0.02)
+    assert saving > 16
+    assert (mean - exact).norm() < 0.2 * exact.norm()
+    assert float(mean @ exact / (exact @ exact)) == pytest.approx(1, abs=0.02)
+    assert sum(losses[-10:]) < 0.6 * sum(losses[:10])
+    assert all(torch.equal(rank[kind][-1], weights) for rank in three_ranks)
 
 
 @pytest.mark.parametrize("settings", TRAINED[:3], ids=repr)

@@ -12,6 +12,7 @@ from support import (
     device_for,
     each_backend,
     feed,
+    needs_triton,
     noise,
     parameter,
     params_of,
@@ -22,6 +23,8 @@ from torch import nn
 
 from stochapprox.optim import BCOS, DropInBCOS
 from stochapprox.optim._kernels import backends
+from stochapprox.optim._kernels.batch import Batch
+from stochapprox.optim._kernels.scratch import Scratch
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +75,28 @@ def test_codes_bracket_values_of_any_size(backend, length, exponent, seed):
     np.testing.assert_allclose(decoded, values_of(codes, scales), rtol=1e-5)
 
 
-@all_three_backends
+@needs_triton
+def test_triton_codes_a_whole_batch_as_the_portable_back_end_does():
+    """With a scale of 247 the arithmetic is exact."""
+    values = [(noise(shape, 0) * 2000).round().float() / 64 for shape in ((70, 150), (3, 5))]
+    for each in values:
+        each[:, ::64] = 247
+    expected = [encoded(each, "portable", step=7) for each in values]
+    device = device_for("triton")
+    codes, scales = (
+        [torch.zeros_like(x, device=device) for x in xs] for xs in zip(*expected, strict=True)
+    )
+    steps = [torch.tensor(8, device=device)] * 2
+    batch = Batch(codes, codes, {"momentum": codes, "momentum_scale": scales}, steps, codes)
+    copies = backends.load("triton").plan_decoding(batch, [0, 0], Scratch())
+    momenta = [copy.copy_(each) for copy, each in zip(copies.read(batch), values, strict=True)]
+    copies.write(batch, momenta)
+    for *stored, decoded, right in zip(codes, scales, copies.read(batch), expected, strict=True):
+        assert_identical([each.cpu() for each in stored], right)
+        np.testing.assert_allclose(decoded.cpu(), values_of(*stored), rtol=1e-5)
+
+
+@each_backend
 def test_back_ends_draw_the_same_noise(backend):
     """With a scale of 247 the arithmetic is exact, so any difference would come from the noise."""
     values = (noise((70, 150), 0) * 2000).round().float() / 64

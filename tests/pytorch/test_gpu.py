@@ -20,7 +20,7 @@ from support import (
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from stochapprox.optim import BCOS, DropInBCOS, Monitor, compress_gradients, param_groups
+from stochapprox.optim import BCOS, AutoBCOS, DropInBCOS, Monitor, compress_gradients, param_groups
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -31,6 +31,7 @@ RULES = {
     "signal fraction": partial(BCOS, mode="m", signal_fraction=True),
     "drop-in": DropInBCOS,
     "whitened": partial(BCOS, direction="whitened"),
+    "automatic": lambda params, **x: AutoBCOS([{"params": params, "direction": "whitened"}], **x),
 }
 each_rule = pytest.mark.parametrize("rule", RULES)
 each_state = pytest.mark.parametrize("state_dtype", [None, "int8"])
@@ -70,7 +71,7 @@ def test_large_tensors_repeat_exactly_and_follow_the_portable_back_end(rule, dty
         feed(optimizer, range(3))
     assert first.backends_used == ("triton",)
     assert_identical(snapshot(first), snapshot(second))
-    rounds = dtype != torch.float32 or state_dtype or rule == "whitened"
+    rounds = dtype != torch.float32 or state_dtype or rule in ("whitened", "automatic")
     assert_moved_alike(first, portable, 0.02 if rounds else 1e-5)
 
 
@@ -286,11 +287,13 @@ def test_fsdp2_over_nccl_gives_the_unsharded_result(nccl, rule, offload):
     plain, sharded = small_model().to("cuda"), small_model()
     fully_shard(sharded, offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy())
     results = [
-        trained(model, RULES[rule](model.named_parameters(), lr=0.01), device="cuda")
+        trained(model, RULES[rule](list(model.named_parameters()), lr=0.02), device="cuda")
         for model in (plain, sharded)
     ]
     # The whitened direction's products are in bfloat16, and a step is about lr.
-    torch.testing.assert_close(*results, rtol=0, atol=2e-3 if rule == "whitened" else 1e-5)
+    torch.testing.assert_close(
+        *results, rtol=0, atol=2e-3 if rule in ("whitened", "automatic") else 1e-5
+    )
 
 
 @pytest.mark.parametrize("method", ["top-k", "sign", "quantize"])

@@ -22,7 +22,7 @@ from support import (
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
-from stochapprox.optim import BCOS, param_groups
+from stochapprox.optim import BCOS, AutoBCOS, param_groups
 
 
 @pytest.mark.parametrize(
@@ -181,8 +181,10 @@ def test_grad_scaler_skips_leave_no_trace(backend):
 
 
 @pytest.mark.slow
-@each_backend
-def test_torch_compile_changes_nothing_and_never_recompiles(backend):
+@pytest.mark.parametrize(
+    ("kind", "backend"), [(BCOS, "cpu"), (BCOS, "portable"), (AutoBCOS, "auto")]
+)
+def test_torch_compile_changes_nothing_and_never_recompiles(kind, backend):
     graphs = []
 
     def record(graph, inputs):
@@ -191,7 +193,7 @@ def test_torch_compile_changes_nothing_and_never_recompiles(backend):
 
     def train(compile_step):
         model = small_model()
-        optimizer = BCOS(param_groups(model), backend=backend)
+        optimizer = kind(param_groups(model), backend=backend)
         scheduler = schedulers.ExponentialLR(optimizer, 0.9)
 
         def step(inputs):

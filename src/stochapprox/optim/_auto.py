@@ -9,9 +9,9 @@ from torch.optim.optimizer import StateDict
 
 from stochapprox.optim import _groups, _settings
 from stochapprox.optim._bcos import BCOS
-from stochapprox.optim._kernels import backends
+from stochapprox.optim._plan.looks import new_sample
 from stochapprox.optim._plan.planner import Planner, ReadyStep, is_partitioned
-from stochapprox.optim._plan.rate_finder import RateFinder, new_sample
+from stochapprox.optim._plan.rate_finder import RateFinder
 from stochapprox.optim._release.release import active_release
 from stochapprox.optim._rules.automatic_rate import SAMPLE, RateEstimate
 from stochapprox.optim._settings import AUTOMATIC, Group
@@ -136,19 +136,14 @@ class AutoBCOS(BCOS):
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self._finder = RateFinder()
-        self._planner = Planner(scale=self._finder.scaled)
-
-    def _planner_for_now(self) -> Planner:
-        if backends.capturing(torch.device("cuda")):
-            raise RuntimeError("a CUDA graph cannot capture AutoBCOS: call step() outside it")
-        if not self._finder.is_stepping:  # released gradients make one step in many calls
-            self._check_schedule()
-            self._finder.begin(self._estimate, self.param_groups)
-        return self._planner
+        self._finder = RateFinder(self._planner)
 
     def _run(self, planner: Planner, step: ReadyStep) -> None:
-        self._finder.look(step.launches)
+        if step.launches:
+            if not self._finder.is_stepping:  # released gradients make one step in many calls
+                self._check_schedule()
+                self._finder.begin(self._estimate, self.param_groups, self.state)
+            step.launches = self._finder.scaled(step.launches, self.param_groups)
         super()._run(planner, step)
         for param, state in step.new_states.items():
             if SAMPLE not in state:  # a distributed load fills only what is there
@@ -181,8 +176,7 @@ class AutoBCOS(BCOS):
 
     def _make_storable(self, checkpoint: StateDict) -> None:
         super()._make_storable(checkpoint)
-        first = checkpoint["param_groups"][0]
-        first.update({name: float(first[name]) for name in ("rate_usual", "rate_distance")})
+        checkpoint["param_groups"][0].update(self._estimate.as_numbers()._asdict())
         params = [param for group in self.param_groups for param in group["params"]]
         for key, state in checkpoint["state"].items():
             if state and SAMPLE not in state:  # it has had no gradient yet

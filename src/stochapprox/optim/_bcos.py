@@ -9,12 +9,15 @@ from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from stochapprox._modes import lists_modes
 from stochapprox.optim import _interrupts, _summary
-from stochapprox.optim._distributed import shards
 from stochapprox.optim._kernels import backends
 from stochapprox.optim._momentum_setting import MomentumSetting
-from stochapprox.optim._plan.checks import GroupChecker, check_shapes_are_visible
+from stochapprox.optim._plan.checks import (
+    GroupChecker,
+    check_shapes_are_visible,
+    kernels_skip_overflows,
+)
 from stochapprox.optim._plan.planner import Planner, ReadyStep
-from stochapprox.optim._private_apis import FusedUnscaling, flattened_by_fsdp
+from stochapprox.optim._private_apis import FusedUnscaling
 from stochapprox.optim._release import release as releasing
 from stochapprox.optim._release.release import GradientRelease, active_release
 from stochapprox.optim._settings import (
@@ -251,8 +254,8 @@ class BCOS(FusedUnscaling, Optimizer):
     def release_gradients(self, *, accumulate: bool = False, clip: bool = False) -> GradientRelease:
         """From now on, use each gradient as it arrives in the backward pass, and free it.
 
-        The loop stays as it is: call `step()` after `backward()`, and a scheduler after that. No
-        two gradients need exist at once, so whatever reads them all cannot work. Clipping by the
+        The loop stays as it is: call `step()` after `backward()`, and a scheduler after that. The
+        gradients never all exist at once, so whatever reads them all cannot work. Clipping by the
         global norm, GradScaler and DistributedDataParallel are refused.
 
         Parameters
@@ -286,18 +289,8 @@ class BCOS(FusedUnscaling, Optimizer):
         """The Triton kernel can. But step hooks would see scaled gradients and skipped steps."""
         if active_release(self):
             return True  # so that step() hears of the scaler, and refuses it
-        params = [param for group in self.param_groups for param in group["params"]]
-        # Shards share an overflow only if their scaler does the unscaling.
-        sharded = any(shards.is_sharded(each) or flattened_by_fsdp(each) for each in params)
-        sparse = any(each.grad is not None and each.grad.is_sparse for each in params)
-        if sharded or sparse or self._may_have_step_hooks():
-            return False
-        checkers = map(GroupChecker, self.param_groups, range(len(self.param_groups)))
-        used = [pair for checker in checkers for pair in checker.rules_and_backends()]
-        return bool(used) and all(
-            backend == "triton" and rule.skips_overflows and not rule.codes
-            for rule, backend in used
-        )
+        can = self._planner.remembered(kernels_skip_overflows, self.param_groups)
+        return can and not self._may_have_step_hooks()
 
     # Under torch.compile the step stays one fused call, which no change of setting recompiles.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -312,8 +305,13 @@ class BCOS(FusedUnscaling, Optimizer):
         planner = self._planner_for_now()
         with torch.set_grad_enabled(False):
             step = planner.prepare(self.param_groups, self.state)
-            if grad_scale is not None or found_inf is not None:
+            if found_inf is not None and self._unscales_in_kernel():
                 step.unscale(grad_scale, found_inf)
+            elif found_inf is not None:  # the plan has changed since the scaler asked
+                if found_inf:
+                    return
+                _unscale(self.param_groups, grad_scale)
+                step = planner.prepare(self.param_groups, self.state)
             with _interrupts.Deferred():
                 self._run(planner, step)
                 self._end_step()
@@ -329,10 +327,10 @@ class BCOS(FusedUnscaling, Optimizer):
     def _check_can_accumulate(self) -> None:
         """Raise if the class itself, apart from its rules, needs each batch's whole gradient."""
 
-    def _update_one(self, index: int, param: Tensor) -> None:
+    def _step_only(self, index: int, params: list[Tensor]) -> None:
         self._momentum_setting.update(self.param_groups)
         planner = self._planner_for_now()
-        self._run(planner, planner.prepare_one(self.param_groups, index, param, self.state))
+        self._run(planner, planner.prepare_only(self.param_groups, index, params, self.state))
 
     def _planner_for_now(self) -> Planner:
         """A graph's tables are uploaded only when it is replayed, so it has a plan of its own."""
@@ -415,7 +413,13 @@ def release_gradients(
         raise TypeError(f"only BCOS can release gradients, not {type(inner).__name__}")
     if accumulate:
         inner._check_can_accumulate()
-    return releasing.start(inner, inner._update_one, accumulate, clip)
+    return releasing.start(inner, inner._step_only, accumulate, clip)
+
+
+def _unscale(groups: list[Group], grad_scale: Tensor | None) -> None:
+    for param in (param for group in groups for param in group["params"]):
+        if param.grad is not None and grad_scale is not None:
+            param.grad.div_(grad_scale.to(param.device))
 
 
 def _drop_repeats(group: Group) -> None:

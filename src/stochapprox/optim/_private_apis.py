@@ -84,6 +84,15 @@ def shard_offset(param: Any) -> int:
     return int(own.min()) if own.numel() else 0
 
 
+def trained_shard_shapes(unit: Any) -> list[torch.Size]:
+    """Of an FSDP2 unit, padded, in the order of its reduce-scatter. With none, it goes unpacked."""
+    try:
+        params = unit._get_fsdp_state()._fsdp_param_group.fsdp_params
+        return [x.padded_sharded_param_size for x in params if x.sharded_param.requires_grad]
+    except AttributeError:
+        return []
+
+
 def flattened_by_fsdp(param: Tensor) -> bool:
     """Whether FSDP1 has marked it. Without the mark, only a wholly flat model is noticed."""
     return getattr(param, "_fsdp_flattened", False) is True
@@ -126,11 +135,12 @@ def helper_of_clip_grad_norm() -> list[tuple[Any, str]]:
     return [] if find(module, name) is None else [(import_module(module), name)]
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: call this if the backward pass reaches its end. Without the engine, never."""
+def after_backward(callback: Callable[[], None]) -> bool:
+    """From a hook: call this if the backward pass reaches its end. False means that it cannot."""
     engine = getattr(find("torch.autograd", "Variable"), "_execution_engine", None)
     if engine is not None:
         engine.queue_callback(callback)
+    return engine is not None
 
 
 class FusedUnscaling:

@@ -50,15 +50,16 @@ def read(group: Group, index: int) -> tuple[RuleSettings, Numbers]:
 
 
 def rules(
-    group: Group, structure: RuleSettings, only: Tensor | None = None
+    group: Group, structure: RuleSettings, only: list[Tensor] | None = None
 ) -> dict[Tensor, UpdateRule]:
-    """Of each parameter that has a shape yet, or of `only` one."""
+    """Of each parameter that has a shape yet, or of `only` these."""
     params = group["params"]
     names = param_names(group) or [""] * len(params)
+    wanted = set(only or params)
     return {
         param: rule_for(structure, name, param.shape, param.dtype)
         for name, param in zip(names, params, strict=True)
-        if (only is None or param is only) and not is_lazy(param)
+        if param in wanted and not is_lazy(param)
     }
 
 

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +12,8 @@ from stochapprox._modes import MOMENTUM
 from stochapprox.optim._distributed import shards
 from stochapprox.optim._formats.floats import StateFormat
 from stochapprox.optim._kernels.backends import Backend
+from stochapprox.optim._kernels.batch import Batch, FloatMomenta
+from stochapprox.optim._kernels.scratch import Scratch
 
 
 class Codes(StateFormat):
@@ -41,6 +44,9 @@ class Codes(StateFormat):
         """Whether fused kernels can step on the codes, if they cut them into such lengths."""
         return False
 
+    def plan_copies(self, batch: Batch, backend: Backend, scratch: Scratch) -> FloatMomenta:
+        return _OneByOne(self, backend, list(map(shards.real_offset, batch.wholes)))
+
     def holds(self, state: Mapping[str, Any]) -> bool:
         has_all = all(name in state for name in self.TENSORS)
         return has_all and getattr(state[MOMENTUM], "dtype", None) == self.CODE_DTYPE
@@ -68,3 +74,24 @@ class Codes(StateFormat):
             own = result if by_shard else shards.local(shards.cut_like(result, tensor))
             if own is not tensor:
                 shards.local(tensor).copy_(own)
+
+
+@dataclass
+class _OneByOne(FloatMomenta):
+    codes: Codes
+    backend: Backend
+    offsets: list[int]
+
+    def read(self, batch: Batch) -> list[Tensor]:
+        pairs = zip(self._stored(batch), batch.params, strict=True)
+        return [self.codes.read(state, param, self.backend) for state, param in pairs]
+
+    def write(self, batch: Batch, momenta: list[Tensor]) -> None:
+        steps = [count - 1 for count in batch.steps] if self.backend.COUNTS_STEPS else batch.steps
+        for place in zip(momenta, self._stored(batch), steps, self.offsets, strict=True):
+            self.codes.write(*place, self.backend)
+
+    def _stored(self, batch: Batch) -> list[dict[str, Tensor]]:
+        names = self.codes.TENSORS
+        rows = zip(*(batch.state[name] for name in names), strict=True)
+        return [dict(zip(names, tensors, strict=True)) for tensors in rows]

@@ -26,10 +26,13 @@ import torch
 from torch import Tensor
 
 from stochapprox._modes import MOMENTUM
+from stochapprox.optim._distributed import shards
 from stochapprox.optim._formats.codes import Codes
 from stochapprox.optim._formats.floats import Extent, StateForm
 from stochapprox.optim._kernels.backends import Backend
+from stochapprox.optim._kernels.batch import Batch, FloatMomenta
 from stochapprox.optim._kernels.portable.eight_bit import GROUP, row_length
+from stochapprox.optim._kernels.scratch import Scratch
 from stochapprox.optim._kernels.spec import MOMENTUM_SCALE
 
 # A shorter vector is not worth it, and in full precision its shards need not be gathered.
@@ -64,6 +67,12 @@ class EightBit(Codes):
     ) -> None:
         codes, scales = stored
         backend.encode(values, codes, scales, step, offset)
+
+    def plan_copies(self, batch: Batch, backend: Backend, scratch: Scratch) -> FloatMomenta:
+        stored = (tensor for name in self.TENSORS for tensor in batch.state[name])
+        if backend.plan_decoding and all(tensor.is_contiguous() for tensor in stored):
+            return backend.plan_decoding(batch, [*map(shards.real_offset, batch.wholes)], scratch)
+        return super().plan_copies(batch, backend, scratch)
 
     def fits_kernels(self, stretches: Sequence[int]) -> bool:
         return all(length % GROUP == 0 for length in stretches)

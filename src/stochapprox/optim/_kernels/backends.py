@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stochapprox._modes import Mode
 from stochapprox.optim._kernels import threads  # noqa: F401 (it must see any later fork)
-from stochapprox.optim._kernels.batch import Batch, Step
+from stochapprox.optim._kernels.batch import Batch, FloatMomenta, Step
 from stochapprox.optim._kernels.matrices import MatrixPasses, Workspace
 from stochapprox.optim._kernels.scratch import Scratch
 from stochapprox.optim._kernels.spec import Iteration
@@ -23,6 +23,10 @@ class Backend(Protocol):
 
     COUNTS_STEPS: bool  # whether it advances the step counts, which are then tensors on the device
     FUSED: bool  # whether it works through addresses, and can step on 8-bit codes as they are
+    # Where each call costs the host more than its work, these do for a whole batch what `decode`,
+    # `encode` and `plan_orthogonalisation` do for one tensor. The second overwrites its stacks.
+    plan_decoding: Callable[[Batch, list[int], Scratch], FloatMomenta] | None
+    plan_stacks: Callable[[list[Tensor], Iteration, Scratch], Callable[[], None]] | None
 
     def plan_coordinates(
         self, batch: Batch, mode: Mode, block_lengths: list[int], offsets: list[int]

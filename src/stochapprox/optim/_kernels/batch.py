@@ -1,5 +1,6 @@
 """The tensors that one call of a kernel moves."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -70,6 +71,24 @@ class Batch:
 
 # It updates a batch in place. It was planned on a batch of the same dtypes, shapes and strides.
 Step = Callable[[Batch, Coefficients], None]
+
+
+class FloatMomenta(ABC):
+    """Float32 copies of a batch's coded momenta, for the length of one step."""
+
+    @abstractmethod
+    def read(self, batch: Batch) -> list[Tensor]: ...
+
+    @abstractmethod
+    def write(self, batch: Batch, momenta: list[Tensor]) -> None:
+        """Code what `read` returned, after the rule has stepped on it."""
+
+
+def has_plain_memory(tensor: Tensor) -> bool:
+    """Autograd's all-zero gradients have no memory, and negated views hold the other sign."""
+    if tensor.layout != torch.strided:
+        return False
+    return not tensor.numel() or (tensor.data_ptr() != 0 and not tensor.is_neg())
 
 
 def real_view(tensor: Tensor) -> Tensor:

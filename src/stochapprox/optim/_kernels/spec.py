@@ -54,6 +54,12 @@ OBLONG, LONGEST_RUN = 1.5, 3
 # Of n²m. Up to this, PyTorch's calls take much of the time, and bfloat16's most of all.
 SMALL_PRODUCT = 1 << 22
 
+# Of the automatic rate, which `_rules/automatic_rate.py` describes.
+SHORT_RUN = 100  # steps
+# The gradient is looked at in every step at first, and then further and further apart.
+LOOKS_PER_GAP, LONGEST_GAP = 24, 32
+LEAST_LENGTH = 1e-30  # of s
+
 
 def product_size(rows: int, columns: int) -> int:
     """n²m, where n fills at least a vector."""

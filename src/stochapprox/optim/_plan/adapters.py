@@ -22,7 +22,7 @@ from stochapprox.optim._distributed import shards
 from stochapprox.optim._formats.codes import Codes
 from stochapprox.optim._formats.floats import Extent, StateForm
 from stochapprox.optim._kernels import backends
-from stochapprox.optim._kernels.batch import Batch, Step, memory_order, real_view
+from stochapprox.optim._kernels.batch import Batch, Step, has_plain_memory, memory_order, real_view
 from stochapprox.optim._kernels.spec import Coefficients
 from stochapprox.optim._rules.rule import Context, UpdateRule
 
@@ -66,7 +66,7 @@ def adapted(
     if example.is_complex():
         plan = partial(_mapped, plan, lambda batch: batch.map(real_view))
     if route.is_decoded and rule.codes:
-        plan = partial(_decoded, plan, rule.codes, context.backend)
+        plan = partial(_decoded, plan, rule.codes, context)
     if route.is_gathered:
         plan = partial(_gathered, plan)
     elif shards.is_sharded(example):
@@ -124,22 +124,15 @@ def _gathered(plan: Plan, _: Batch) -> Step:
     return step
 
 
-def _decoded(plan: Plan, codes: Codes, backend: backends.Backend, example: Batch) -> Step:
+def _decoded(plan: Plan, codes: Codes, context: Context, example: Batch) -> Step:
     inner = _when_first_run(plan)
-    offsets = list(map(shards.real_offset, example.wholes))
+    copies = codes.plan_copies(example, context.backend, context.scratch)
 
     def step(batch: Batch, k: Coefficients) -> None:
-        stored = [
-            dict(zip(codes.TENSORS, tensors, strict=True))
-            for tensors in zip(*(batch.state[name] for name in codes.TENSORS), strict=True)
-        ]
-        momenta = [codes.read(own, x, backend) for own, x in zip(stored, batch.params, strict=True)]
+        momenta = copies.read(batch)
         others = {name: each for name, each in batch.state.items() if name not in codes.TENSORS}
-        # Triton advances the counts in place.
-        steps = [count.clone() if isinstance(count, Tensor) else count for count in batch.steps]
         inner(replace(batch, state=others | {MOMENTUM: momenta}), k)
-        for place in zip(momenta, stored, steps, offsets, strict=True):
-            codes.write(*place, backend)
+        copies.write(batch, momenta)
 
     return step
 
@@ -189,6 +182,4 @@ def _columns(batch: Batch) -> list[list[Tensor]]:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Autograd's all-zero gradients have no memory, and negated views hold the other sign."""
-    has_memory = tensor.data_ptr() != 0 and not tensor.is_neg()
-    return not tensor.numel() or (has_memory and tensor.is_contiguous())
+    return has_plain_memory(tensor) and tensor.is_contiguous()

@@ -34,6 +34,24 @@ def check_shapes_are_visible(groups: list[Group]) -> None:
         )
 
 
+def rules_and_backends(groups: list[Group]) -> set[tuple[UpdateRule, str]]:
+    checkers = map(GroupChecker, groups, range(len(groups)))
+    return {pair for checker in checkers for pair in checker.rules_and_backends()}
+
+
+def kernels_skip_overflows(groups: list[Group]) -> bool:
+    """Whether they can do all of GradScaler's work. Shards share an overflow only through it."""
+    params = [param for group in groups for param in group["params"]]
+    if any(shards.is_sharded(x) or _private_apis.flattened_by_fsdp(x) for x in params):
+        return False
+    if any(x.grad is not None and x.grad.is_sparse for x in params):
+        return False
+    used = rules_and_backends(groups)
+    return bool(used) and all(
+        backend == "triton" and rule.skips_overflows and not rule.codes for rule, backend in used
+    )
+
+
 class GroupChecker(NamedTuple):
     """Each method returns what a kernel can use, or raises. None changes its arguments."""
 
@@ -64,6 +82,15 @@ class GroupChecker(NamedTuple):
                 f"cannot run on backend={requested!r}, because {obstacle}: use backend='auto'",
             )
         return "portable" if obstacle else backend
+
+    def check_accumulating_kernels(self) -> None:
+        """They are other binaries than the step's, and so need a trial of their own."""
+        structure, _ = _settings.read(self.group, self.position)
+        for param, rule in _settings.rules(self.group, structure).items():
+            is_on_triton = param.requires_grad and self.backend(param, rule) == "triton"
+            if is_on_triton and (reason := trial.failure(param, rule, False, accumulates=True)):
+                problem = f"cannot accumulate, because {reason}: use backend='portable'"
+                raise self._error(param, problem, RuntimeError)
 
     def check_capture(self, param: Tensor, backend: str, makes_state: bool) -> None:
         """A graph replays what the device did, so the host must have had nothing to decide."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from stochapprox.optim import _private_apis
 from stochapprox.optim._distributed import shards
 from stochapprox.optim._kernels import backends
-from stochapprox.optim._kernels.batch import Batch, Step
+from stochapprox.optim._kernels.batch import Batch, Step, has_plain_memory
 from stochapprox.optim._kernels.spec import Coefficients, working_dtype
 from stochapprox.optim._rules.rule import UpdateRule
 from stochapprox.optim._rules.transformed import Transformed, spectral_directions
@@ -24,8 +24,15 @@ class Launch:
     """It holds its parameters, and no gradient or state: users may replace or free those."""
 
     def __init__(
-        self, rule: UpdateRule, backend: str, params: list[Tensor], states: list[State], step: Step
+        self,
+        group: int,
+        rule: UpdateRule,
+        backend: str,
+        params: list[Tensor],
+        states: list[State],
+        step: Step,
     ) -> None:
+        self.group = group  # its position
         self.rule = rule
         self.backend = backend
         self.params = params
@@ -38,6 +45,7 @@ class Launch:
         self._is_sparse = batch.grads[0].is_sparse
         pairs = zip(params, batch.grads, strict=True)
         self._converts = any(readable(x, grad, rule) is not grad for x, grad in pairs)
+        self.has_plain_gradients = all(map(has_plain_memory, map(shards.local, batch.grads)))
         guarded, self._details = self._describe(batch)
         self._guard = _private_apis.metadata_guard(guarded)
 

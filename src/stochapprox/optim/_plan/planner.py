@@ -30,10 +30,9 @@ from stochapprox.optim._state.tensors import State
 
 # The elements of a launch that has temporaries, for each process that shares its work. A CPU gains
 # only on small tensors; a GPU needs many at once.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 20, 1 << 24
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 20, 1 << 26
 
-
-Scale = Callable[[Group, UpdateRule, Numbers], Numbers]
+Question = Callable[[list[Group]], bool]
 
 
 @dataclass(slots=True)
@@ -55,8 +54,8 @@ class _GroupPlan(NamedTuple):
     idle: list[Tensor]  # those that had no gradient
     launches: list[Launch]
 
-    def holds(self, group: Group) -> bool:
-        params = group["params"]
+    def holds(self, group: Group, only: list[Tensor] | None) -> bool:
+        params = only or group["params"]
         return (
             [*map(group.get, STRUCTURAL_SETTINGS)] == self.settings
             and len(params) == len(self.params)
@@ -66,16 +65,19 @@ class _GroupPlan(NamedTuple):
 
 
 class Planner:
-    """With `accumulates`, it plans each rule's accumulation in place of its step.
+    """With `accumulates`, it plans each rule's accumulation in place of its step."""
 
-    `scale` turns the numbers that a group states into those of a rule's step.
-    """
-
-    def __init__(self, accumulates: bool = False, scale: Scale = lambda *given: given[-1]) -> None:
-        self._scale = scale
+    def __init__(self, accumulates: bool = False) -> None:
         self.scratch = Scratch()
         self._accumulates = accumulates
         self._plans: dict[Hashable, _GroupPlan] = {}
+        self._answers: dict[Question, bool] = {}
+
+    def remembered(self, question: Question, groups: list[Group]) -> bool:
+        """A slow question about all the parameters is asked again only after a new plan."""
+        if question not in self._answers:
+            self._answers[question] = question(groups)
+        return self._answers[question]
 
     def prepare(self, groups: list[Group], states: Mapping[Tensor, State]) -> ReadyStep:
         step = ReadyStep()
@@ -83,11 +85,12 @@ class Planner:
             self._add(step, groups, index, states, None)
         return step
 
-    def prepare_one(
-        self, groups: list[Group], index: int, param: Tensor, states: Mapping[Tensor, State]
+    def prepare_only(
+        self, groups: list[Group], index: int, params: list[Tensor], states: Mapping[Tensor, State]
     ) -> ReadyStep:
+        """Of these members of one group."""
         step = ReadyStep()
-        self._add(step, groups, index, states, param)
+        self._add(step, groups, index, states, params)
         return step
 
     def _add(
@@ -96,13 +99,14 @@ class Planner:
         groups: list[Group],
         index: int,
         states: Mapping[Tensor, State],
-        only: Tensor | None,
+        only: list[Tensor] | None,
     ) -> None:
-        group, key = groups[index], (index, id(only))
+        group, key = groups[index], (index, id(only[0]) if only else None)
         plan = self._plans.get(key)
-        ready = _confirmed(plan, group, states, self._scale) if plan and plan.holds(group) else None
+        ready = _confirmed(plan, group, states) if plan and plan.holds(group, only) else None
         if ready is None:
             self._plans.pop(key, None)
+            self._answers.clear()
             plan, ready = self._plan(step.new_states, groups, index, states, only)
             self._plans[key] = plan
         if callable(group["direction"]) and not self._accumulates:
@@ -119,13 +123,13 @@ class Planner:
         groups: list[Group],
         index: int,
         states: Mapping[Tensor, State],
-        only: Tensor | None,
+        only: list[Tensor] | None,
     ) -> tuple[_GroupPlan, list[ReadyLaunch]]:
         group = groups[index]
         checker = GroupChecker(group, index)
         structure, numbers = _settings.read(group, index)
         check_shapes_are_visible(groups)
-        params = group["params"] if only is None else [only]
+        params = only or group["params"]
         rule_of = _settings.rules(group, structure, only)
         state_of = {}
         members = defaultdict(list)
@@ -156,16 +160,16 @@ class Planner:
             shares = replicated and not shards.is_sharded(example)
             context = Context(backends.load(backend), self.scratch, shares)
             plan_rule = rule.plan_accumulation if self._accumulates else rule.plan
-            for batch in _batches(alike_params, rule, route, shares):
+            for batch in _batches(alike_params, rule, backend, route, shares):
                 own = [state_of[param] for param in batch]
                 step = adapted(plan_rule, rule, route, context, example)
-                launch = Launch(rule, backend, batch, own, step)
-                k = rule.coefficients(self._scale(group, rule, numbers))
+                launch = Launch(index, rule, backend, batch, own, step)
+                k = rule.coefficients(numbers)
                 ready.append(ReadyLaunch(launch, launch.batch(own), own, k))
         launched = {param for each in members.values() for param in each}
         plan = _GroupPlan(
             settings=[_snapshot(group.get(name)) for name in STRUCTURAL_SETTINGS],
-            params=list(group["params"]),
+            params=list(params),
             idle=[param for param in params if param not in launched],
             launches=[each.launch for each in ready],
         )
@@ -173,7 +177,7 @@ class Planner:
 
 
 def _confirmed(
-    plan: _GroupPlan, group: Group, states: Mapping[Tensor, State], scale: Scale
+    plan: _GroupPlan, group: Group, states: Mapping[Tensor, State]
 ) -> list[ReadyLaunch] | None:
     try:
         numbers = _settings.read_numbers(group)
@@ -185,7 +189,7 @@ def _confirmed(
         batch = launch.confirmed_batch(own)
         if batch is None:
             return None
-        k = launch.rule.coefficients(scale(group, launch.rule, numbers))
+        k = launch.rule.coefficients(numbers)
         ready.append(ReadyLaunch(launch, batch, own, k))
     return ready
 
@@ -195,13 +199,13 @@ def _snapshot(setting: Any) -> Any:
 
 
 def _batches(
-    params: list[Tensor], rule: UpdateRule, route: Route, shares: bool
+    params: list[Tensor], rule: UpdateRule, backend: str, route: Route, shares: bool
 ) -> list[list[Tensor]]:
     """Short enough for any temporaries. Equal shapes come together, to share matrix products."""
     if not (rule.HAS_TEMPORARIES or any(route)):
         return [params]
     params = sorted(params, key=attrgetter("shape"))
-    budget = _CPU_CHUNK if params[0].is_cpu else _ACCELERATOR_CHUNK
+    budget = _CPU_CHUNK if params[0].is_cpu and backend != "triton" else _ACCELERATOR_CHUNK
     needs_wholes = route.is_gathered or isinstance(rule, Transformed)
     processes = 1 if needs_wholes else owners.process_count(params[0], shares)
     runs = chunks([param.numel() for param in params], budget, processes)

@@ -71,8 +71,8 @@ class Accumulator:
             param.grad = param.grad.to_dense()
         pending = self._pending.get(param)
         held = {param: pending.state} if pending else states
-        ((launch, batch, (state,), k),) = self._planner.prepare_one(
-            groups, index, param, held
+        ((launch, batch, (state,), k),) = self._planner.prepare_only(
+            groups, index, [param], held
         ).launches
         check_can_accumulate(launch.rule)
         if pending is None:

@@ -13,12 +13,17 @@ from torch.utils.hooks import RemovableHandle
 
 from stochapprox.optim import _interrupts, _private_apis
 from stochapprox.optim._distributed import shards
-from stochapprox.optim._plan.checks import GroupChecker
+from stochapprox.optim._plan.checks import GroupChecker, rules_and_backends
 from stochapprox.optim._release import clipping, global_clipping
 from stochapprox.optim._release.accumulation import Accumulator, check_can_accumulate
 from stochapprox.optim._release.clipping import USUAL_NORM
 from stochapprox.optim._settings import Group, describe_param, flag
 
+StepOnly = Callable[[int, list[Tensor]], None]  # some members of the group at this position
+
+# On a GPU a vector's step costs the host as much as a matrix's, and its gradient takes little room.
+# So those up to this length wait for the end of the backward pass, and step together.
+_LONGEST_WAITING = 1 << 16
 # Each parameter has one hook, so that a rebuilt optimizer takes over from a forgotten one.
 # The key is its id: PyTorch cannot move or convert a sharded tensor that has a weak reference.
 _hooks: weakref.WeakValueDictionary[int, RemovableHandle] = weakref.WeakValueDictionary()
@@ -30,7 +35,7 @@ def active_release(optimizer: Optimizer) -> "GradientRelease | None":
 
 
 def start(
-    optimizer: Optimizer, step_one: Callable[[int, Tensor], None], accumulate: bool, clip: bool
+    optimizer: Optimizer, step_only: StepOnly, accumulate: bool, clip: bool
 ) -> "GradientRelease":
     """Or return the release that is running with these options."""
     if not isinstance(clip, bool):
@@ -42,12 +47,13 @@ def start(
                 "gradients are already released with other options: remove() that first"
             )
         return release
-    for index, group in enumerate(optimizer.param_groups):
-        # An error in the backward pass would leave half a step.
-        for rule, _ in GroupChecker(group, index).rules_and_backends():
-            if accumulate:
-                check_can_accumulate(rule)
-    return GradientRelease(optimizer, step_one, accumulate, clip)
+    # An error in the backward pass would leave half a step.
+    for rule, _ in rules_and_backends(optimizer.param_groups):
+        if accumulate:
+            check_can_accumulate(rule)
+    for index, group in enumerate(optimizer.param_groups) if accumulate else ():
+        GroupChecker(group, index).check_accumulating_kernels()
+    return GradientRelease(optimizer, step_only, accumulate, clip)
 
 
 class GradientRelease:
@@ -56,18 +62,19 @@ class GradientRelease:
     def __init__(
         self,
         optimizer: Optimizer,
-        step_one: Callable[[int, Tensor], None],
+        step_only: StepOnly,
         accumulate: bool,
         clip: bool,
     ) -> None:
         # Weak, because the parameters hold the hooks, and must not keep the optimizer alive.
         self._optimizer = weakref.ref(optimizer)
-        self._step_one = weakref.WeakMethod(step_one)
+        self._step_only = weakref.WeakMethod(step_only)
         self._accumulator = Accumulator() if accumulate else None
         self._clips = clip
         self._new_records: dict[Tensor, Tensor] = {}  # for clipping, until their step is taken
         self._handles: dict[int, RemovableHandle] = {}  # by the parameter's id
         self._arrived: set[int] = set()  # since the last step
+        self._waiting: dict[int, list[Tensor]] = {}  # by group
         self._rates_used: dict[int, Any] = {}  # by group, since the last step
         self._backward_ended = False
         self._attach(optimizer)
@@ -92,14 +99,19 @@ class GradientRelease:
         self.remove()
 
     def _step_accumulated(self, optimizer: Optimizer) -> None:
-        step_one = self._step_one()
-        if self._accumulator is None or step_one is None:
-            return
-        for index, param, grad in self._accumulator.take_gradients():
+        for index, param, grad in self._accumulator.take_gradients() if self._accumulator else ():
             param.grad = grad
-            step_one(index, param)
+            self._step(optimizer, index, [param])
+
+    def _step(self, optimizer: Optimizer, index: int, params: list[Tensor]) -> None:
+        step_only = self._step_only()
+        assert step_only is not None  # it lives as long as the optimizer
+        step_only(index, params)
+        self._rates_used[index] = optimizer.param_groups[index]["lr"]
+        for param in params:
             param.grad = None
-            self._store_record(optimizer, param)
+            if self._new_records and param in self._new_records and optimizer.state.get(param):
+                optimizer.state[param][USUAL_NORM] = self._new_records.pop(param)
 
     def _end_step(self, optimizer: Optimizer) -> None:
         """Parameters that were added or thawed have just had an ordinary step: release them too."""
@@ -145,11 +157,21 @@ class GradientRelease:
         if self._clips:
             clipping.fill_records(checkpoint, groups)
 
-    def _note_end_of_backward(self) -> None:
+    def _on_end_of_backward(self) -> None:
         self._backward_ended = True
+        if self._waiting and (optimizer := self._optimizer()):
+            self._step_waiting(optimizer)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step_waiting(self, optimizer: Optimizer) -> None:
+        waiting, self._waiting = self._waiting, {}
+        with _interrupts.Deferred(), torch.no_grad():
+            for index, params in waiting.items():
+                self._step(optimizer, index, params)
 
     def _forget_arrivals(self) -> None:
         self._arrived.clear()
+        self._waiting.clear()
         global_clipping.unwatch(self._arrived)
 
     def _forget_step(self) -> None:
@@ -163,10 +185,6 @@ class GradientRelease:
         record = self._new_records.get(param, optimizer.state.get(param, {}).get(USUAL_NORM))
         record = clipping.new_record(param) if record is None else record
         self._new_records[param] = clipping.clip(grad, record)
-
-    def _store_record(self, optimizer: Optimizer, param: Tensor) -> None:
-        if param in self._new_records and optimizer.state.get(param):
-            optimizer.state[param][USUAL_NORM] = self._new_records.pop(param)
 
     def _attach(self, optimizer: Optimizer) -> None:
         new = [
@@ -186,9 +204,8 @@ class GradientRelease:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_gradient(self, index: int, param: Tensor) -> None:
         optimizer = self._optimizer()
-        step_one = self._step_one()
         # FSDP2 calls the hooks of a whole unit, whether or not each parameter was used.
-        if optimizer is None or step_one is None or param.grad is None:
+        if optimizer is None or param.grad is None:
             return
         _check_not_replicated(optimizer, index, param)
         if id(param) in self._arrived and self._accumulator is None:
@@ -203,21 +220,30 @@ class GradientRelease:
             raise RuntimeError(
                 "released gradients cannot be differentiated: drop create_graph=True"
             )
+        self._backward_ended = False
+        will_end = _private_apis.after_backward(self._on_end_of_backward)
+        self._arrived.add(id(param))
+        global_clipping.watch(self._arrived)
         shards.wait_for_offload(param)
-        with _interrupts.Deferred(), torch.no_grad():
-            if self._clips:
+        if self._clips:
+            with torch.no_grad():
                 self._clip(optimizer, param, param.grad)
+        if will_end and not self._accumulator and _can_wait(optimizer.param_groups[index], param):
+            self._waiting.setdefault(index, []).append(param)
+            return
+        with _interrupts.Deferred(), torch.set_grad_enabled(False):
             if self._accumulator is None:
-                step_one(index, param)
-                self._store_record(optimizer, param)
-                self._rates_used[index] = optimizer.param_groups[index]["lr"]
+                self._step(optimizer, index, [param])
             else:
                 self._accumulator.add(optimizer.param_groups, index, param, optimizer.state)
-            self._arrived.add(id(param))
-            global_clipping.watch(self._arrived)
-            self._backward_ended = False
-            _private_apis.after_backward(self._note_end_of_backward)
-            param.grad = None
+                param.grad = None
+
+
+def _can_wait(group: Group, param: Tensor) -> bool:
+    """A shard's gradient would keep its whole unit's alive."""
+    if param.ndim > 1 or (param.is_cpu and group["backend"] != "triton"):
+        return False
+    return param.numel() <= _LONGEST_WAITING and not shards.is_sharded(param)
 
 
 def _check_not_replicated(optimizer: Optimizer, index: int, param: Tensor) -> None:

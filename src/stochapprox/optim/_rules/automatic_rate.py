@@ -36,45 +36,55 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stochapprox.optim._kernels.spec import LEAST_LENGTH, LONGEST_GAP, LOOKS_PER_GAP, SHORT_RUN
+
 SAMPLE = "rate_sample"  # in a parameter's state: x₀, s and r of its sampled coordinates, as rows
 SAMPLE_ROWS = 3
 
-_TINY = 1e-30
 _USUAL_SPECTRAL_STEP = 1 / 8  # a whitened step of length α has a spectral norm of about α·√width
 _SHORTEST_USUAL_ROW = 0.2  # PyTorch's rows start at 0.58, and GPT-2's at 0.02·√inputs
 _FIRST_SHARE = 1 / 128
-_SHORT_RUN = 100  # steps
-# The gradient is looked at in every step at first, and then further and further apart.
-_LOOKS_PER_GAP, _LONGEST_GAP = 24, 32
 
 
 class RateEstimate(NamedTuple):
-    """By their keys in the first parameter group."""
+    """By their keys in the first parameter group. `CHANGING` ones may be tensors on a device."""
 
-    rate_steps: int = 0  # t
-    rate_looked_at: int = 0  # the t of the latest look
+    rate_steps: Any = 0  # t
+    rate_looked_at: Any = 0  # the t of the latest look
     rate_elements: int = 0  # that were trainable at t = 0
     rate_width: float = 0.0  # 0 until the first step
-    rate_usual: Any = 0.0  # u. On an accelerator, it and d are tensors there
+    rate_usual: Any = 0.0  # u
     rate_distance: Any = 0.0  # d
+
+    def as_numbers(self) -> "RateEstimate":
+        """It waits for the device."""
+        return self._make(each.item() if isinstance(each, Tensor) else each for each in self)
 
     @property
     def rate(self) -> Any:
         """α, for an `lr` of 1."""
-        return self.rate_distance * (1 + self.rate_steps / _SHORT_RUN) ** (-1 / 3)
+        return self.rate_distance * (1 + self.rate_steps / SHORT_RUN) ** (-1 / 3)
 
     @property
     def decay_per_rate(self) -> Any:
         return self.rate_width * self.rate_usual / (self.rate_distance + self.rate_usual)
 
     @property
-    def steps_unseen(self) -> int:
+    def steps_unseen(self) -> Any:
         """With the coming one."""
         return self.rate_steps + 1 - self.rate_looked_at
 
     @property
-    def looks_now(self) -> bool:
-        return self.steps_unseen >= min(1 + self.rate_looked_at // _LOOKS_PER_GAP, _LONGEST_GAP)
+    def looks_now(self) -> Any:
+        return self.steps_unseen >= min(1 + self.rate_looked_at // LOOKS_PER_GAP, LONGEST_GAP)
+
+
+CHANGING: dict[str, Any] = {
+    "rate_steps": torch.int64,
+    "rate_looked_at": torch.int64,
+    "rate_usual": torch.float32,
+    "rate_distance": torch.float32,
+}
 
 
 class Look(NamedTuple):
@@ -109,7 +119,7 @@ def next_distance(estimate: RateEstimate, look: Look, sample: Tensor) -> Tensor:
     r += (g * (start - look.weights)).nan_to_num_(0, 0, 0)  # a mask's weights may be infinite
     s.addcmul_(g, look.gains)
     error = r.square().dot(1 - 1 / look.stands_for).sqrt_()
-    bound = (r.sum() - error) / (s.abs().sum() + _TINY)
+    bound = (r.sum() - error) / (s.abs().sum() + LEAST_LENGTH)
     halfway: Tensor = (bound * estimate.rate_usual).clamp_min_(0).sqrt_()
     grown = halfway.maximum(bound).clamp_min_(d)
     sample[1:] *= (d / grown).square_()  # r and s are kept in units of d², to stay within float32

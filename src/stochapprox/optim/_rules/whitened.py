@@ -19,7 +19,7 @@ V. Gupta, T. Koren and Y. Singer (2018), "Shampoo: Preconditioned Stochastic Ten
 arXiv:1802.09568.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -31,7 +31,7 @@ from stochapprox.optim._kernels.batch import Batch, Step
 from stochapprox.optim._kernels.spec import Coefficients
 from stochapprox.optim._rules import orthogonalise
 from stochapprox.optim._rules.factored import Factored, by_output
-from stochapprox.optim._rules.factored_moment import Matrices
+from stochapprox.optim._rules.factored_moment import Matrices, Stack
 from stochapprox.optim._rules.rule import Context
 
 DIRECTION_MOMENT = "direction_moment"  # v
@@ -48,21 +48,14 @@ class Whitened(Factored):
         example = batch.wholes[0]
         matrices = Matrices(self, batch, context, self._product_dtype(example))
         passes = matrices.passes
-        stacks = []
-        for directions, heights in matrices.stacks:
-            work = context.backend.plan_orthogonalisation(orthogonalise.MINIMAX, context.scratch)
-            stacks.append(
-                (directions, owners.shared_out(work, example, heights, context.replicated))
-            )
+        orthogonalise_directions = _plan_orthogonalisation(matrices.stacks, example, context)
 
         def step(batch: Batch, k: Coefficients) -> None:
             passes.begin(batch, k)
             matrices.measure(passes.measure)
             passes.advance(takes_roots=True)  # r and c, and from them √a and √b
             passes.scale_momentum()  # M, and from it W
-            for directions, orthogonalised in stacks:
-                if (result := orthogonalised(directions)) is not directions:
-                    directions.copy_(result)
+            orthogonalise_directions()
             matrices.measure(passes.measure_directions)
             passes.advance_outputs()  # v, and from it 1/(√v + ε) in place of √a
             passes.move()
@@ -80,3 +73,23 @@ class Whitened(Factored):
     def _product_dtype(self, param: Tensor) -> torch.dtype:
         outputs = max(map(len, self.layout.part_ranges(param.shape)))
         return orthogonalise.product_dtype(param, outputs, self.layout.sizes(param.shape)[2])
+
+
+def _plan_orthogonalisation(
+    stacks: list[Stack], example: Tensor, context: Context
+) -> Callable[[], None]:
+    backend, scratch, replicated = context
+    if backend.plan_stacks and owners.process_count(example, replicated) == 1:
+        directions = [stack.directions for stack in stacks]
+        return backend.plan_stacks(directions, orthogonalise.MINIMAX, scratch)
+    works = []
+    for stack in stacks:
+        work = backend.plan_orthogonalisation(orthogonalise.MINIMAX, scratch)
+        works.append(owners.shared_out(work, example, stack.heights, replicated))
+
+    def one_by_one() -> None:
+        for (directions, _), orthogonalised in zip(stacks, works, strict=True):
+            if (result := orthogonalised(directions)) is not directions:
+                directions.copy_(result)
+
+    return one_by_one

@@ -7,6 +7,7 @@ from stochapprox.optim._kernels.cpu.orthogonalise import Orthogonaliser as plan_
 
 COUNTS_STEPS = False
 FUSED = True
+plan_decoding = plan_stacks = None
 
 __all__ = [
     "COUNTS_STEPS",
@@ -14,6 +15,8 @@ __all__ = [
     "decode",
     "encode",
     "plan_coordinates",
+    "plan_decoding",
     "plan_matrices",
     "plan_orthogonalisation",
+    "plan_stacks",
 ]

@@ -6,6 +6,7 @@ from stochapprox.optim._kernels.portable.matrices import PortablePasses as plan_
 from stochapprox.optim._kernels.portable.orthogonalise import plan_orthogonalisation
 
 COUNTS_STEPS = FUSED = False
+plan_decoding = plan_stacks = None
 
 __all__ = [
     "COUNTS_STEPS",
@@ -13,6 +14,8 @@ __all__ = [
     "decode",
     "encode",
     "plan_coordinates",
+    "plan_decoding",
     "plan_matrices",
     "plan_orthogonalisation",
+    "plan_stacks",
 ]

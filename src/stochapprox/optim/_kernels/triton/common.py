@@ -18,10 +18,10 @@ _CEILING = tl.constexpr(spec.ceiling(torch.float32))
 _FLOAT16_CEILING = tl.constexpr(spec.ceiling(torch.float16))
 WIDE_LOAD = tl.constexpr(16)  # bytes, to which its address must be aligned
 
-# The table's entry for a tensor: eight addresses, and for the coordinate-wise programs three sizes.
+# The table's entry for a tensor: eight addresses, and some sizes if its programs have no records.
 STEP, PARAM, GRAD, MOMENTUM, MOMENTUM_SCALE, R, C, V = map(tl.constexpr, range(8))
 SECOND_MOMENT, SIGNAL = R, C  # for those programs
-SIZE, OFFSET, FIRST_TILE, ENTRY_LENGTH = map(tl.constexpr, range(8, 12))
+SIZE, OFFSET, FIRST_TILE, ROW_LENGTH, COPY_AT, ENTRY_LENGTH = map(tl.constexpr, range(8, 14))
 
 # The record of a matrix: the fields of `Matrix`, and then where its tiles and their sums begin.
 (
@@ -33,6 +33,7 @@ SIZE, OFFSET, FIRST_TILE, ENTRY_LENGTH = map(tl.constexpr, range(8, 12))
 # The bits of `given`, which says what a step has on the device. They are tested when it runs, so
 # that the program that was verified on first use is the one that GradScaler and schedulers get.
 LR_GIVEN, DECAY_GIVEN, GRAD_SCALE_GIVEN, FOUND_INF_GIVEN = map(tl.constexpr, (1, 2, 4, 8))
+UNSPECIALISED = "given", "device_lr", "device_decay", "grad_scale", "found_inf"
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def bias_corrected(
 
 
 @triton.jit
-def at_least(value: tl.tensor, floor: tl.constexpr) -> tl.tensor:
+def at_least(value: tl.tensor, floor: tl.tensor) -> tl.tensor:
     """A GPU's own maximum would turn NaN into the floor, and so hide it."""
     return tl.maximum(value, floor, propagate_nan=tl.PropagateNan.ALL)
 

@@ -23,6 +23,7 @@ from stochapprox.optim._kernels.triton.common import (
     SIGNAL,
     SIZE,
     STEP,
+    UNSPECIALISED,
     WIDE_LOAD,
     at_least,
     bias_corrected,
@@ -179,7 +180,7 @@ def _step_tile(
         tl.store(sums + 1, tl.sum(m * m))
 
 
-@triton.jit(do_not_specialize=["given"])
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def step_tiles(
     table: tl.tensor,
     owners: tl.tensor,
@@ -248,7 +249,7 @@ def step_tiles(
         _step_tile(*place, CODE, SIGNAL_FRACTION, X_TYPE, G_TYPE, M_TYPE, V_TYPE, WHOLE=False)
 
 
-@triton.jit(do_not_specialize=["given"])
+@triton.jit(do_not_specialize=UNSPECIALISED)
 def finish_tensors(
     table: tl.tensor,
     sums: tl.tensor,

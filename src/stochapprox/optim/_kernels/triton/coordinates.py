@@ -8,6 +8,7 @@ from stochapprox.optim._kernels.batch import Batch
 from stochapprox.optim._kernels.spec import SIGNAL, Coefficients
 from stochapprox.optim._kernels.triton import coordinate_programs as programs
 from stochapprox.optim._kernels.triton import launching
+from stochapprox.optim._kernels.triton.launching import Launcher
 
 
 class CoordinateLaunches:
@@ -21,22 +22,18 @@ class CoordinateLaunches:
         self._table = launching.AddressTable((SECOND_MOMENT, SIGNAL), constants)
         self._owners = launching.owners_of(tiles, device)
         self._sums = torch.empty(max(2 * len(self._owners), 1), dtype=torch.float32, device=device)
-        self._has_signal = SIGNAL in batch.state
-        self._variant = launching.storage_types(batch) | {
+        variant = launching.storage_types(batch) | {
             "V_TYPE": launching.storage_type(batch.dtype_of(SECOND_MOMENT)),
             "CODE": int(mode.code),
-            "SIGNAL_FRACTION": self._has_signal,
+            "SIGNAL_FRACTION": SIGNAL in batch.state,
             "CORRECTS_BIAS": mode.corrects_bias,
-            "num_warps": programs.WARPS,
         }
+        self._step = Launcher(
+            programs.step_tiles, len(self._owners), device, programs.WARPS, **variant
+        )
+        self._finish = Launcher(programs.finish_tensors, len(sizes), device, **variant)
 
     def __call__(self, batch: Batch, k: Coefficients) -> None:
         table, scalars = self._table.of(batch), launching.scalars(k, self._sums)
-        with torch.cuda.device_of(self._sums):
-            if tiles := len(self._owners):
-                programs.step_tiles[(tiles,)](
-                    table, self._owners, self._sums, **scalars, **self._variant
-                )
-            programs.finish_tensors[(len(table),)](
-                table, self._sums, scalars["given"], scalars["found_inf"], self._has_signal
-            )
+        self._step(table, self._owners, self._sums, *scalars)
+        self._finish(table, self._sums, scalars.given, scalars.found_inf)

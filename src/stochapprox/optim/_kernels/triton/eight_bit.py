@@ -1,12 +1,19 @@
 # mypy: disable-error-code="untyped-decorator"
 """8-bit momentum in Triton. `_formats/eight_bit.py` defines the codes."""
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from stochapprox.optim._kernels.batch import Batch, FloatMomenta
 from stochapprox.optim._kernels.portable import eight_bit, rounding
+from stochapprox.optim._kernels.scratch import Scratch
+from stochapprox.optim._kernels.spec import MOMENTUM_SCALE
+from stochapprox.optim._kernels.triton import common as at
+from stochapprox.optim._kernels.triton import launching
+from stochapprox.optim._kernels.triton.common import pointer
 from stochapprox.optim._kernels.triton.rounding import hashed, widened
 
 # A program can read only those globals that are `constexpr`.
@@ -46,51 +53,64 @@ def encoded(values: tl.tensor, starts: tl.tensor, step: tl.tensor) -> tuple[tl.t
     return tl.where(values < 0, -size_codes, size_codes).to(tl.int8), scales
 
 
-@triton.jit(do_not_specialize=["count", "offset"])
+@triton.jit
 def pass_over_groups(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    values: tl.tensor,
-    step: tl.tensor | None,
-    count: tl.tensor,
-    row_length: tl.tensor,
-    offset: tl.tensor,
+    table: tl.tensor, owners: tl.tensor, copies: tl.tensor, ENCODES: tl.constexpr
 ) -> None:
-    """Encodes if it has a step count, and otherwise decodes."""
-    groups = tl.program_id(0).to(tl.int64) * _GROUPS_AT_A_TIME + tl.arange(0, _GROUPS_AT_A_TIME)
+    """One program per tile of groups. `owners` holds each tile's tensor."""
+    tile = tl.program_id(0).to(tl.int64)
+    entry = table + tl.load(owners + tile) * at.ENTRY_LENGTH
+    first = (tile - tl.load(entry + at.FIRST_TILE)) * _GROUPS_AT_A_TIME
+    groups = first + tl.arange(0, _GROUPS_AT_A_TIME)
+    present = groups < tl.load(entry + at.SIZE)
+    row_length = tl.load(entry + at.ROW_LENGTH)
     in_a_row = (row_length + (GROUP - 1)) // GROUP
     columns = groups % in_a_row * GROUP
     starts = groups // in_a_row * row_length + columns
     lanes = tl.arange(0, GROUP)[None, :]
     places = starts[:, None] + lanes
-    inside = (groups < count)[:, None] & (columns[:, None] + lanes < row_length)
-    if step is None:
-        stored = tl.load(codes + places, inside, other=0)
-        tl.store(values + places, decoded(stored, tl.load(scales + groups, groups < count)), inside)
+    inside = present[:, None] & (columns[:, None] + lanes < row_length)
+    codes = pointer(entry + at.MOMENTUM, tl.int8) + places
+    scales = pointer(entry + at.MOMENTUM_SCALE, tl.uint16) + groups
+    values = copies + tl.load(entry + at.COPY_AT) + places
+    if ENCODES:
+        step = tl.load(pointer(entry + at.STEP, tl.int64)) - 1  # the rule has advanced it
+        momenta = tl.load(values, inside, other=0.0)
+        new_codes, new_scales = encoded(momenta, tl.load(entry + at.OFFSET) + starts, step)
+        tl.store(codes, new_codes, inside)
+        tl.store(scales, new_scales, present)
     else:
-        momenta = tl.load(values + places, inside, other=0.0)
-        new_codes, new_scales = encoded(momenta, offset + starts, tl.load(step))
-        tl.store(codes + places, new_codes, inside)
-        tl.store(scales + groups, new_scales, groups < count)
+        stored = tl.load(codes, inside, other=0)
+        tl.store(values, decoded(stored, tl.load(scales, present, other=0)), inside)
 
 
-def decode(codes: Tensor, scales: Tensor) -> Tensor:
-    values = torch.empty(codes.shape, dtype=torch.float32, device=codes.device)
-    _launch(codes, scales, values, None, 0)
-    return values
+class DecodedMomenta(FloatMomenta):
+    """One launch decodes a whole batch, and one encodes it. Its codes must be contiguous."""
 
+    def __init__(self, batch: Batch, offsets: list[int], scratch: Scratch) -> None:
+        device, shapes = batch.params[0].device, [param.shape for param in batch.params]
+        groups = [scales.numel() for scales in batch.state[MOMENTUM_SCALE]]
+        tiles = launching.tile_counts(groups, _GROUPS_AT_A_TIME)
+        # Each copy is aligned for wide loads.
+        room = GROUP.value * launching.tile_counts([shape.numel() for shape in shapes], GROUP)
+        starts = np.cumsum(room) - room
+        lengths = list(map(eight_bit.row_length, shapes))
+        constants = groups, offsets, np.cumsum(tiles) - tiles, lengths, starts
+        self._table = launching.AddressTable((), constants)
+        self._owners = launching.owners_of(tiles, device)
+        self._memory = scratch.vector("momenta", int(room.sum()), torch.float32, device)
+        self._copies = [
+            self._memory.narrow(0, start, shape.numel()).view(shape)
+            for start, shape in zip(starts.tolist(), shapes, strict=True)
+        ]
+        self._decode, self._encode = (
+            launching.Launcher(pass_over_groups, len(self._owners), device, ENCODES=encodes)
+            for encodes in (False, True)
+        )
 
-def encode(values: Tensor, codes: Tensor, scales: Tensor, step: int | Tensor, offset: int) -> None:
-    count = step if isinstance(step, Tensor) else torch.full((), step, device=codes.device)
-    _launch(codes, scales, values, count, offset)
+    def read(self, batch: Batch) -> list[Tensor]:
+        self._decode(self._table.of(batch), self._owners, self._memory)
+        return self._copies
 
-
-def _launch(
-    codes: Tensor, scales: Tensor, values: Tensor, step: Tensor | None, offset: int
-) -> None:
-    """All three tensors are contiguous."""
-    if codes.numel():
-        programs = triton.cdiv(scales.numel(), _GROUPS_AT_A_TIME.value)
-        sizes = scales.numel(), eight_bit.row_length(codes.shape), offset
-        with torch.cuda.device_of(codes):
-            pass_over_groups[(programs,)](codes, scales.view(torch.uint16), values, step, *sizes)
+    def write(self, batch: Batch, momenta: list[Tensor]) -> None:
+        self._encode(self._table.of(batch), self._owners, self._memory)

@@ -1,8 +1,8 @@
-"""What the host does for any Triton launch: the table of addresses, and a step's scalars."""
+"""What the host does for any Triton launch: its table of addresses, its scalars, and the call."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,10 @@ _STORED_AS = {
 def storage_type(dtype: torch.dtype | None) -> Any:
     """None stands for state that is not kept."""
     return _STORED_AS[dtype]
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor
 
 
 def storage_types(batch: Batch) -> dict[str, Any]:
@@ -81,33 +85,80 @@ class AddressTable:
         return self._table
 
 
-def scalars(k: Coefficients, unused: Tensor) -> dict[str, Any]:
-    """By the programs' names for them. `unused` is a float32 on the device."""
-    named: dict[str, Any] = {
-        "given": 0,
-        "lr": 0.0 if isinstance(k.lr, Tensor) else k.lr,
-        "sign": k.sign,
-        "decoupled_decay": 0.0 if isinstance(k.decoupled_decay, Tensor) else k.decoupled_decay,
-        "coupled_decay": k.coupled_decay,
-        "beta": k.beta,
-        "one_minus_beta": k.one_minus_beta,
-        "moment_old": k.moment_old,
-        "moment_new": k.moment_new,
-        "log_beta": _log(k.beta),
-        "log_beta2": _log(k.beta2),
-        "eps": k.eps,
-    }
-    for name, value, bit in (
-        ("device_lr", k.lr, common.LR_GIVEN),
-        ("device_decay", k.decoupled_decay, common.DECAY_GIVEN),
-        ("grad_scale", k.grad_scale, common.GRAD_SCALE_GIVEN),
-        ("found_inf", k.found_inf, common.FOUND_INF_GIVEN),
-    ):
-        named[name] = unused
-        if isinstance(value, Tensor):
-            named[name] = value.to(unused.device, torch.float32, non_blocking=True)
-            named["given"] |= bit.value
-    return named
+class Launcher:
+    """A program with its grid and constants, on one device.
+
+    Triton looks at every argument of every launch to choose a binary, which takes longer than the
+    launch. Here the first launch's binary is kept. So later arguments must have the same types,
+    and the program must not specialise on any integer, or on an address that may be unaligned.
+    """
+
+    def __init__(
+        self, program: Any, count: int, device: torch.device, warps: int = 4, **constants: Any
+    ) -> None:
+        self._grid = count, 1, 1
+        self._program = program
+        self._warps = warps
+        self._constants = [constants[name] for name in program.arg_names if name in constants]
+        self._on_device = torch.cuda.device(device.index if device.type == "cuda" else -1)
+        self._binary: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        """The constants must be the program's last parameters."""
+        if not self._grid[0]:
+            return
+        with self._on_device:
+            if self._binary:
+                self._binary(*arguments, *self._constants)
+                return
+            launch = self._program[self._grid]
+            if compiled := launch(*arguments, *self._constants, num_warps=self._warps):
+                self._binary = compiled[self._grid]  # the interpreter has none
+
+
+class Scalars(NamedTuple):
+    """In the order in which the programs take them."""
+
+    given: int  # which of the next four hold a value
+    device_lr: Tensor
+    device_decay: Tensor
+    grad_scale: Tensor
+    found_inf: Tensor
+    lr: float
+    sign: float
+    decoupled_decay: float
+    coupled_decay: float
+    beta: float
+    one_minus_beta: float
+    moment_old: float
+    moment_new: float
+    log_beta: float
+    log_beta2: float
+    eps: float
+
+
+def scalars(k: Coefficients, unused: Tensor) -> Scalars:
+    """`unused` is a float32 on the device."""
+    given, on_device, on_host = (
+        0,
+        [unused] * 4,
+        [k.lr, k.decoupled_decay, k.grad_scale, k.found_inf],
+    )
+    for position, value in enumerate(on_host):
+        if value is not None and type(value) is not float:
+            given |= 1 << position
+            on_device[position], on_host[position] = as_float32(value, unused.device), 0.0
+    lr, decay, _, _ = on_host
+    weights = k.beta, k.one_minus_beta, k.moment_old, k.moment_new
+    logarithms = _log(k.beta), _log(k.beta2)
+    return Scalars._make(
+        (given, *on_device, lr, k.sign, decay, k.coupled_decay, *weights, *logarithms, k.eps)
+    )
+
+
+def as_float32(number: Any, device: torch.device) -> Tensor:
+    converted: Tensor = number.to(device, torch.float32, non_blocking=True)
+    return converted
 
 
 def _log(beta: float) -> float:

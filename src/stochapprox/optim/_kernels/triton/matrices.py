@@ -1,9 +1,11 @@
 """`MatrixPasses` on the GPU: each pass is a launch or two, however many matrices there are."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from stochapprox.optim._kernels.batch import Batch
 from stochapprox.optim._kernels.matrices import MatrixPasses, Workspace
@@ -12,8 +14,7 @@ from stochapprox.optim._kernels.spec import Coefficients
 from stochapprox.optim._kernels.triton import launching, moment_programs
 from stochapprox.optim._kernels.triton import tile_programs as tiles
 from stochapprox.optim._kernels.triton.coordinate_programs import finish_tensors
-
-_ADVANCE_SCALARS = "given", "found_inf", "moment_old", "moment_new", "log_beta2", "eps"
+from stochapprox.optim._kernels.triton.launching import Launcher
 
 
 class TritonPasses(MatrixPasses):
@@ -32,9 +33,29 @@ class TritonPasses(MatrixPasses):
         self._sums = scratch.vector("sums", int(lengths.sum()), torch.float32, device)
         self._unused = torch.empty(1, dtype=torch.float32, device=device)
         self._addresses = launching.AddressTable(space.moment_names)
-        is_bfloat16 = space.directions.dtype == torch.bfloat16
-        self._directions = space.directions.view(torch.uint16) if is_bfloat16 else space.directions
-        self._types = launching.storage_types(batch)
+        self._directions = launching.as_stored(space.directions)
+
+        by_tile = partial(Launcher, count=len(self._owners), device=device)
+        self._passes = {
+            code.value: by_tile(
+                tiles.pass_over_tiles,
+                warps=tiles.DROP_IN_WARPS if code is tiles.DROP_IN else tiles.WARPS,
+                PASS=code.value,
+                **launching.storage_types(batch),
+            )
+            for code in tiles.PASSES
+        }
+        self._add = by_tile(tiles.add_tiles)
+        by_matrix = partial(
+            Launcher, count=len(records), device=device, warps=moment_programs.WARPS
+        )
+        self._advance = [
+            by_matrix(moment_programs.advance, CORRECTS_BIAS=space.corrects_bias, TAKES_ROOTS=roots)
+            for roots in (False, True)
+        ]
+        self._advance_outputs = by_matrix(moment_programs.advance_outputs)
+        self._mean_columns = by_matrix(moment_programs.mean_columns)
+        self._finish = Launcher(finish_tensors, len(batch.params), device, SIGNAL_FRACTION=False)
 
     def begin(self, batch: Batch, k: Coefficients) -> None:
         self._table = self._addresses.of(batch)
@@ -42,32 +63,25 @@ class TritonPasses(MatrixPasses):
         self._gain = k.gain
 
     def end(self) -> None:
-        skipping = self._scalars["given"], self._scalars["found_inf"]
-        self._launch(finish_tensors, len(self._table), self._unused, *skipping, False)
+        self._finish(self._table, self._unused, self._scalars.given, self._scalars.found_inf)
 
     def measure(self) -> None:
         self._by_tile(tiles.MEASURE)
         self._add_tiles()
 
     def advance(self, takes_roots: bool = False) -> None:
-        space = self._space
-        self._by_matrix(
-            moment_programs.advance,
-            space.squares,
-            space.scales,
-            space.bounds,
-            **{name: self._scalars[name] for name in _ADVANCE_SCALARS},
-            CORRECTS_BIAS=space.corrects_bias,
-            TAKES_ROOTS=takes_roots,
-        )
+        space, k = self._space, self._scalars
+        vectors = space.squares, space.scales, space.bounds
+        numbers = k.given, k.found_inf, k.moment_old, k.moment_new, k.log_beta2, k.eps
+        self._advance[takes_roots](self._table, self._records, *vectors, *numbers)
 
     def advance_outputs(self) -> None:
-        numbers = (self._scalars[name] for name in ("moment_old", "moment_new", "eps"))
-        space = self._space
-        self._by_matrix(moment_programs.advance_outputs, space.squares, space.scales, *numbers)
+        space, k = self._space, self._scalars
+        numbers = k.moment_old, k.moment_new, k.eps
+        self._advance_outputs(self._table, self._records, space.squares, space.scales, *numbers)
 
     def step_drop_in(self) -> None:
-        self._by_matrix(moment_programs.mean_columns, self._space.bounds)  # which are idle here
+        self._mean_columns(self._table, self._records, self._space.bounds)  # which are idle here
         self._by_tile(tiles.DROP_IN)
         self._add_tiles()
 
@@ -75,44 +89,19 @@ class TritonPasses(MatrixPasses):
         self._by_tile(tiles.STEP_SCALED)
 
     def scale_momentum(self) -> None:
-        self._by_tile(tiles.SCALE_MOMENTUM)
+        self._by_tile(tiles.SCALE_MOMENTUM, self._directions)
 
     def measure_directions(self) -> None:
-        self._by_tile(tiles.MEASURE_DIRECTIONS)
+        self._by_tile(tiles.MEASURE_DIRECTIONS, self._directions)
         self._add_tiles()
 
     def move(self) -> None:
-        self._by_tile(tiles.MOVE)
+        self._by_tile(tiles.MOVE, self._directions)
 
-    def _by_tile(self, code: Any) -> None:
-        self._launch(
-            tiles.pass_over_tiles,
-            len(self._owners),
-            self._records,
-            self._owners,
-            self._sums,
-            self._space.scales,
-            self._space.bounds,
-            self._directions if code in tiles.WITH_DIRECTIONS else None,
-            self._gain,
-            **self._scalars,
-            **self._types,
-            PASS=code.value,
-            num_warps=tiles.DROP_IN_WARPS if code is tiles.DROP_IN else tiles.WARPS,
-        )
+    def _by_tile(self, code: Any, directions: Tensor | None = None) -> None:
+        tables = self._table, self._records, self._owners
+        vectors = self._sums, self._space.scales, self._space.bounds, directions
+        self._passes[code.value](*tables, *vectors, self._gain, *self._scalars)
 
     def _add_tiles(self) -> None:
-        with torch.cuda.device_of(self._unused):
-            if count := len(self._owners):
-                tiles.add_tiles[(count,)](
-                    self._records, self._owners, self._sums, self._space.squares
-                )
-
-    def _by_matrix(self, program: Any, *arguments: Any, **named: Any) -> None:
-        count, warps = len(self._records), moment_programs.WARPS
-        self._launch(program, count, self._records, *arguments, **named, num_warps=warps)
-
-    def _launch(self, program: Any, count: int, *arguments: Any, **named: Any) -> None:
-        if count:
-            with torch.cuda.device_of(self._unused):
-                program[(count,)](self._table, *arguments, **named)
+        self._add(self._records, self._owners, self._sums, self._space.squares)

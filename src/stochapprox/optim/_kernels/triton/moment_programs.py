@@ -87,7 +87,7 @@ def mean_columns(table: tl.tensor, records: tl.tensor, means: tl.tensor) -> None
     tl.store(means + tl.program_id(0), at_least(_mean_and_largest(c, inputs)[0], FLOOR * FLOOR))
 
 
-@triton.jit(do_not_specialize=["given"])
+@triton.jit(do_not_specialize=at.UNSPECIALISED)
 def advance(
     table: tl.tensor,
     records: tl.tensor,

@@ -24,10 +24,8 @@ from stochapprox.optim._kernels.triton.common import (
 from stochapprox.optim._kernels.triton.eight_bit import GROUP, decoded, encoded
 from stochapprox.optim._kernels.triton.rounding import noise, rounded, to_nearest, widened
 
-MEASURE, DROP_IN, STEP_SCALED, SCALE_MOMENTUM, MEASURE_DIRECTIONS, MOVE = map(
-    tl.constexpr, range(6)
-)
-WITH_DIRECTIONS = SCALE_MOMENTUM, MEASURE_DIRECTIONS, MOVE
+PASSES = tuple(map(tl.constexpr, range(6)))
+MEASURE, DROP_IN, STEP_SCALED, SCALE_MOMENTUM, MEASURE_DIRECTIONS, MOVE = PASSES
 
 # A tile is large, so that its sums are small beside it. A program holds a strip of it at a time.
 TILE_ROWS, TILE_COLUMNS = tl.constexpr(64), tl.constexpr(256)
@@ -178,7 +176,7 @@ def _pass_over_strips(
         tl.store(column_sums + down * columns + j, tl.sum(totals, 0), j < columns)
 
 
-@triton.jit(do_not_specialize=["given"])
+@triton.jit(do_not_specialize=at.UNSPECIALISED)
 def pass_over_tiles(
     table: tl.tensor,
     records: tl.tensor,

@@ -1,0 +1,1 @@
+"""What `make gpu` runs. It needs nothing but PyTorch, Triton, Numba, SciPy and tqdm."""

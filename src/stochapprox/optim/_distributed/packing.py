@@ -1,0 +1,96 @@
+"""From a list of gradients to packed messages and back: blocks, their rotation, and idle slices."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stochapprox.optim._distributed.codecs import Codec, hadamard
+
+# Each message takes the next stretch of one table of signs. Its length is prime, so that a stretch
+# comes round again only after that many messages.
+_SIGN_TABLE_LENGTH = 65_537
+_SIGN_TABLE_SEED = 0  # every process must know every other's rotation
+
+
+class Packer:
+    """A codec, with or without a rotation. Blocks have the shape (senders, count, block).
+
+    `turns` numbers each sender's message within the whole run, and so chooses its rotation. The
+    noise of different senders is then independent, even where their gradients are alike.
+    """
+
+    def __init__(self, codec: Codec, rotate: bool) -> None:
+        self.codec = codec
+        self.rotates = rotate
+        generator = torch.Generator().manual_seed(_SIGN_TABLE_SEED)
+        bits = torch.randint(2, (_SIGN_TABLE_LENGTH,), generator=generator, device="cpu")
+        self._table = (2 * bits - 1).float()
+
+    def pack(self, blocks: Tensor, turns: Tensor) -> Tensor:
+        return self.codec.encode(self._rotated(blocks, turns), self.rotates).message
+
+    def pack_with_residual(self, blocks: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+        """The message, and what error feedback keeps of its error."""
+        rotated = self._rotated(blocks, turns)
+        message, decoded, feedback = self.codec.encode(rotated, self.rotates)
+        return message, self._unrotated((rotated - decoded).mul_(feedback), turns)
+
+    def unpack(self, messages: Tensor, turns: Tensor) -> Tensor:
+        return self._unrotated(self.codec.decode(messages), turns)
+
+    def blocks_of(self, vectors: Sequence[Tensor]) -> Tensor:
+        """Along their last axes, in float32. Each starts a new block, as their sizes may differ."""
+        block = self.codec.block
+        padded = [functional.pad(each.float(), (0, -each.shape[-1] % block)) for each in vectors]
+        return torch.cat(padded, dim=-1).unflatten(-1, (-1, block))
+
+    def vectors_of(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+        parts = blocks.split([self.block_count(length) for length in lengths])
+        return [part.flatten()[:length] for part, length in zip(parts, lengths, strict=True)]
+
+    def block_count(self, length: int) -> int:
+        return math.ceil(length / self.codec.block)
+
+    def _rotated(self, blocks: Tensor, turns: Tensor) -> Tensor:
+        if not self.rotates:
+            return blocks.flatten(0, 1)
+        return hadamard((blocks * self._signs(turns)).flatten(0, 1))
+
+    def _unrotated(self, rows: Tensor, turns: Tensor) -> Tensor:
+        if not self.rotates:
+            return rows.unflatten(0, (len(turns), -1))
+        return hadamard(rows).unflatten(0, (len(turns), -1)).mul_(self._signs(turns))
+
+    def _signs(self, turns: Tensor) -> Tensor:
+        self._table, block = self._table.to(turns.device), self.codec.block
+        places = turns[:, None, None] * block + torch.arange(block, device=turns.device)
+        return self._table.take(places % _SIGN_TABLE_LENGTH)
+
+
+def used_slices(gradients: Sequence[Tensor]) -> Tensor:
+    """A byte for each place along each axis of each: whether that slice is not all zeros.
+
+    A rotation would spread noise over an embedding's unused rows, say, and an adaptive optimizer
+    would make full steps of it.
+    """
+    flags = []
+    for gradient in gradients:
+        is_used = torch.atleast_1d(gradient != 0)
+        for axis in range(is_used.ndim):
+            flags.append(is_used.any([other for other in range(is_used.ndim) if other != axis]))
+    return torch.cat(flags).to(torch.uint8)
+
+
+def used_entries(flags: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """From `used_slices`, a mask of each shape: the entries that are in no idle slice."""
+    by_axis = iter(flags.bool().split([size for shape in shapes for size in shape or (1,)]))
+    masks = []
+    for shape in shapes:
+        mask = next(by_axis)
+        for _ in shape[1:]:
+            mask = mask[..., None] & next(by_axis)
+        masks.append(mask.view(shape))
+    return masks
