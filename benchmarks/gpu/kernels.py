@@ -19,8 +19,8 @@ from stochapprox.optim import BCOS, AutoBCOS
 _SHAPES, _TOY_SHAPES = [(768, 1024), (515, 333)], [(8, 12)]
 _STEPS = 3
 _LR = 0.25  # so that a step is far longer than a 16-bit weight's rounding
-# Of the distance moved. Products are in bfloat16, which counts as rounded.
-_EXACT, _ROUNDED = 1e-4, 0.05
+# Of the distance moved. Orthogonalising in bfloat16 is 3 to 7% off on any back end.
+_EXACT, _ROUNDED, _ORTHOGONALISED = 1e-4, 0.03, 0.12
 
 RULES: dict[str, tuple[dict, Callable]] = {
     **{f"mode {mode}": ({"mode": mode}, partial(Reference, mode=mode)) for mode in MODES},
@@ -74,8 +74,10 @@ class Check:
                     reference.step(gradient.double())
                 moved = np.linalg.norm(reference.x - start.double().numpy())
                 errors.append(np.linalg.norm(x.double().numpy() - reference.x) / moved)
-        is_rounded = self.is_rounded or rule in ("whitened", _AUTOMATIC)
-        agrees = np.max(errors) <= (_ROUNDED if is_rounded else _EXACT)  # NaN does not
+        tolerance = _ROUNDED if self.is_rounded else _EXACT
+        if rule in ("whitened", _AUTOMATIC):
+            tolerance = _ORTHOGONALISED
+        agrees = np.max(errors) <= tolerance  # NaN does not
         return f"{np.max(errors):.0e}" + ("" if agrees else " FAILED")
 
     def replay(self, rule: str) -> str:

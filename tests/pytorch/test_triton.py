@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
-from reference import Reference
+from reference import Reference, minimax
 from support import (
     TRITON_DEVICE,
     assert_follows,
@@ -31,8 +32,13 @@ from support import (
 from torch import nn
 
 from stochapprox.optim import BCOS, DropInBCOS
+from stochapprox.optim._formats.floats import Floats
 from stochapprox.optim._kernels import backends
+from stochapprox.optim._kernels.scratch import Scratch
 from stochapprox.optim._plan import trial
+from stochapprox.optim._rules import orthogonalise
+from stochapprox.optim._rules.orthogonalise import MINIMAX
+from stochapprox.optim._rules.whitened import Whitened
 
 pytestmark = needs_triton
 SHAPES = [(3, 4), (), (0, 3), (4096,), (91, 100), (1,)]  # whole tiles, short ones and none
@@ -127,6 +133,33 @@ def test_a_group_takes_a_few_launches_however_many_tensors(settings, count, monk
     )
     feed(optimizer, [0])
     assert len(launches) == count
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_stacks_of_several_shapes_are_orthogonalised_together(dtype):
+    """Tall and wide ones share a short side, and one A takes two tiles. Zeros stay zeros."""
+    shapes = [(2, 48, 100), (3, 70, 48), (1, 5, 5), (1, 1, 9)]
+    starts = [noise(shape, 0, dtype) * 10.0 ** (8 - 6 * x) for x, shape in enumerate(shapes)]
+    starts[1][2] = 0
+    stacks = [start.to(TRITON_DEVICE, copy=True) for start in starts]
+    backends.load("triton").plan_stacks(stacks, MINIMAX, Scratch())()
+    portable = backends.load("portable").plan_orthogonalisation(MINIMAX, Scratch())
+    exact = [minimax(x.double().numpy()) if x.any() else x.double() for x in chain(*starts)]
+
+    def error(results):
+        pairs = zip(chain(*results), map(torch.as_tensor, exact), strict=True)
+        return torch.cat([(x.cpu() - y).flatten() for x, y in pairs]).norm()
+
+    assert not stacks[1][2].any()
+    assert error(stacks) < (1e-3 if dtype == torch.float32 else error(map(portable, starts)))
+
+
+@pytest.mark.slow
+def test_a_sound_whitened_kernel_passes_its_trial_with_bfloat16_products(monkeypatch):
+    monkeypatch.setattr(trial, "_failures", {})
+    monkeypatch.setattr(orthogonalise, "product_dtype", lambda *_: torch.bfloat16)
+    param = parameter((3, 4), 0, torch.float32, TRITON_DEVICE)
+    assert trial.failure(param, Whitened(storage=Floats(torch.float32)), warn=False) is None
 
 
 def test_checkpoint_moves_between_back_ends():

@@ -45,7 +45,7 @@ class Packer:
         """Along their last axes, in float32. Each starts a new block, as their sizes may differ."""
         block = self.codec.block
         padded = [functional.pad(each.float(), (0, -each.shape[-1] % block)) for each in vectors]
-        return torch.cat(padded, dim=-1).unflatten(-1, (-1, block))
+        return torch.unflatten(torch.cat(padded, dim=-1), -1, (-1, block))
 
     def vectors_of(self, blocks: Tensor, lengths: Sequence[int]) -> list[Tensor]:
         parts = blocks.split([self.block_count(length) for length in lengths])
@@ -60,9 +60,8 @@ class Packer:
         return hadamard((blocks * self._signs(turns)).flatten(0, 1))
 
     def _unrotated(self, rows: Tensor, turns: Tensor) -> Tensor:
-        if not self.rotates:
-            return rows.unflatten(0, (len(turns), -1))
-        return hadamard(rows).unflatten(0, (len(turns), -1)).mul_(self._signs(turns))
+        blocks = (hadamard(rows) if self.rotates else rows).view(len(turns), -1, self.codec.block)
+        return blocks.mul_(self._signs(turns)) if self.rotates else blocks
 
     def _signs(self, turns: Tensor) -> Tensor:
         self._table, block = self._table.to(turns.device), self.codec.block

@@ -128,7 +128,7 @@ class TritonLooks(Looks):
         self._checked: list[int] = []  # the samples' addresses
 
     def begin(self, estimate: RateEstimate) -> tuple[Any, Any]:
-        changing = {
+        changing: dict[str, Any] = {
             name: self._on_device(getattr(estimate, name), dtype)
             for name, dtype in automatic_rate.CHANGING.items()
         }

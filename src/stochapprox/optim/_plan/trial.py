@@ -26,6 +26,8 @@ _SHAPES = ((136, 320), (19, 13))
 _STEPS = 2  # the first, and an ordinary one
 # Of a tensor's largest element. In 16 or 8 bits, the two may round a value to different neighbours.
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 0.1
+# In bfloat16 each back end's orthogonalisation is about 5% off, in a way of its own.
+_ITERATION_TOLERANCE = 0.25
 # At these, every term of the formula shows.
 _NUMBERS = Numbers(
     lr=0.5, beta=0.6, beta2=None, eps=0.1, decoupled_decay=0.4, coupled_decay=0.3, maximize=True
@@ -91,8 +93,9 @@ def _disagreement(
     ours, portable = (
         _trial(backend, device, dtypes, rule, plan) for backend in ("triton", "portable")
     )
-    # Temporaries may be in bfloat16.
-    rounded = rule.HAS_TEMPORARIES or rule.codes or any(is_rounded(x.dtype) for x in ours)
+    if rule.HAS_TEMPORARIES:
+        return _differ(ours, portable, _ITERATION_TOLERANCE)
+    rounded = rule.codes or any(is_rounded(x.dtype) for x in ours)
     return _differ(ours, portable, _ROUNDED_TOLERANCE if rounded else _TOLERANCE)
 
 

@@ -58,7 +58,8 @@ class RateEstimate(NamedTuple):
 
     def as_numbers(self) -> "RateEstimate":
         """It waits for the device."""
-        return self._make(each.item() if isinstance(each, Tensor) else each for each in self)
+        numbers: list[Any] = [each.item() if isinstance(each, Tensor) else each for each in self]
+        return RateEstimate(*numbers)
 
     @property
     def rate(self) -> Any:
