@@ -49,7 +49,7 @@ class Report:
             done = subprocess.run(command, env=environment, capture_output=True, timeout=seconds)
             output, errors, verdict = done.stdout, done.stderr, done.returncode and "FAILED"
         except subprocess.TimeoutExpired as late:
-            output, errors, verdict = late.stdout or b"", b"", "ran out of time"
+            output, errors, verdict = late.stdout or b"", late.stderr or b"", "ran out of time"
         text = output.decode(errors="replace")
         if verdict:
             self.failures += 1

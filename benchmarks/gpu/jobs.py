@@ -5,6 +5,7 @@ import time
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BACKEND = "triton" if DEVICE.type == "cuda" else "portable"  # for timings. Nothing may fall back
 DTYPES = "float32", "bfloat16", "float16"
 STATE_DTYPES = "floats", "int8"
 MODELS = {

@@ -7,7 +7,8 @@ AutoBCOS runs as it comes. Shorter runs, each with a whole schedule, then find w
 import argparse
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.gpu.jobs import DEVICE, clock
+from benchmarks.gpu.jobs import BACKEND, DEVICE, clock
 from benchmarks.gpu.peers import HAS_MUON, Muon, adamw
 from benchmarks.tables import header, row
 from stochapprox._demo.model import Architecture
@@ -28,10 +29,13 @@ Build = Callable[[nn.Module], Any]
 
 _SIZES = [(2, 128), (4, 256), (6, 384), (8, 512), (12, 768), (24, 1024)]  # layers and width
 _STEPS, _BATCH, _CONTEXT = 300, 32, 512
+_TOY = [(1, 8), (1, 16)], 20, 8, 8
 _MOST_RATES = 4
 _SHARES = 1, 0.7, 0.5, 0.35, 0.25  # of the steps, in the shorter runs
 _RUNS = 2 * _MOST_RATES + 2 * sum(_SHARES)  # at most, counted in whole ones
-_WARM_UP, _PROBE = 2, 5  # steps, of which the first compile
+_WARM_UP, _PROBE = 2, 10  # steps
+
+_automatic = partial(AutoBCOS, backend=BACKEND)
 
 
 def _windows(context: int) -> Tensor:
@@ -67,6 +71,11 @@ class Race:
             loss = torch.stack(list(map(self._loss, self._held_out))).mean().item()
         return loss if math.isfinite(loss) else math.inf, seconds
 
+    def step_seconds(self, build: Build) -> float:
+        """Without what a new optimizer's first steps spend on compiling and planning."""
+        _, short, long = (self.run(build, x)[1] for x in (_WARM_UP, _WARM_UP, _WARM_UP + _PROBE))
+        return (long - short) / _PROBE
+
     def _loss(self, batch: Tensor) -> Tensor:
         has_bfloat16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(False)
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=has_bfloat16):
@@ -94,20 +103,14 @@ def _seconds_to(target: float, run: Callable[[float], tuple[float, float]]) -> s
     return seconds  # an upper bound
 
 
-def _largest_race(deadline: float, builders: dict[str, Callable[..., Any]]) -> Race:
-    batches, race = _windows(_CONTEXT).split(_BATCH), None
-    for layers, width in _SIZES:
-        larger = Race(Architecture(layers, width, width // 64, _CONTEXT), batches, _STEPS)
-        try:
-            for build in builders.values():
-                larger.run(build, _WARM_UP)
-            slowest = max(larger.run(build, _PROBE)[1] for build in builders.values()) / _PROBE
-        except torch.OutOfMemoryError:
-            break
-        if race and _RUNS * _STEPS * slowest > deadline - time.monotonic():
-            break
-        race = larger
-    assert race, "even the smallest model does not fit"
+def _largest_race(races: Iterator[Race], builders: list[Build], deadline: float) -> Race:
+    race = next(races)
+    with suppress(torch.OutOfMemoryError):
+        for larger in races:
+            needed = _RUNS * larger.steps * max(map(larger.step_seconds, builders))
+            if needed > deadline - time.monotonic():
+                break
+            race = larger
     return race
 
 
@@ -118,18 +121,19 @@ def main() -> None:
     options = parser.parse_args()
     deadline = time.monotonic() + 0.85 * options.seconds  # starting took some of them
     peers = {"AdamW": adamw, **({"Muon": Muon} if HAS_MUON else {})}
-    if options.toy:
-        race = Race(Architecture(1, 16, 2, 8), _windows(8).split(8), steps=20)
-    else:
-        probes = {name: partial(peer, lr=1e-4) for name, peer in peers.items()}
-        race = _largest_race(deadline, probes | {"AutoBCOS": AutoBCOS})
+    sizes, steps, batch, context = _TOY if options.toy else (_SIZES, _STEPS, _BATCH, _CONTEXT)
+    batches = _windows(context).split(batch)
+    shapes = (Architecture(layers, width, -(-width // 64), context) for layers, width in sizes)
+    races = (Race(shape, batches, steps) for shape in shapes)
+    probes = [_automatic, *(partial(peer, lr=1e-4) for peer in peers.values())]
+    race = _largest_race(races, probes, deadline)
     size = sum(param.numel() for param in race.model.parameters())
     columns = ["rate", "loss", "seconds", "seconds to AdamW's loss", "times sooner"]
     header(f"{size:,} parameters, {race.steps} steps", columns)
 
     @cache
     def run(name: str, rate: float, share: float) -> tuple[float, float]:
-        build = partial(peers[name], lr=rate) if name in peers else AutoBCOS
+        build = partial(peers[name], lr=rate) if name in peers else _automatic
         return race.run(build, round(share * race.steps))
 
     def tuned(name: str, guess: float) -> float:

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from benchmarks import cases
-from benchmarks.gpu.jobs import DEVICE, MODELS, clock
+from benchmarks.gpu.jobs import BACKEND, DEVICE, MODELS, clock
 from benchmarks.gpu.peers import HAS_MUON, Muon, adamw
 from benchmarks.tables import header, row
 from stochapprox.optim import BCOS, AutoBCOS, DropInBCOS, param_groups
 
 _ROUNDS, _QUEUED_STEPS = (7, 5) if DEVICE.type == "cuda" else (1, 1)
-_TRITON = {"backend": "triton" if DEVICE.type == "cuda" else "portable"}  # the interpreter is slow
+_TRITON = {"backend": BACKEND}
 _EIGHT_BITS = _TRITON | {"state_dtype": "int8"}
 
 OPTIMIZERS: dict[str, Callable[[nn.Module], Any]] = {

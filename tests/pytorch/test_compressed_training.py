@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from stochapprox.optim import BCOS, AutoBCOS, compress_gradients, param_groups, quantize_weights
+from stochapprox.optim._distributed import compressed_replicas, compressed_shards
 from stochapprox.optim._distributed.codecs import SignCodec, TopKCodec, UniformCodec, hadamard
 
 METHODS = [
@@ -116,12 +117,21 @@ def _train(settings, steps, *, poisoned=None, resume_at=None, **wrapping):
     return flat(model.parameters()), remainders, losses
 
 
+def in_pieces(function, *arguments):
+    with (
+        patch.object(compressed_replicas, "PIECE", 100),
+        patch.object(compressed_shards, "PIECE", 100),
+    ):
+        return function(*arguments)
+
+
 def _variants():
     small, steps = {"bucket_cap_mb": 0.001}, range(8)
     return [
         {
             "plain": _train(settings, steps),
             "rebuilt buckets": _train(settings, steps, **small, gradient_as_bucket_view=True),
+            "in pieces": in_pieces(_train, settings, steps),
             "resumed": _train(settings, steps, resume_at=4, **small),
             "nan": _train(settings, [0, 1, 2, 99, *steps[3:]], poisoned=(99, torch.nan), **small),
             "inf": _train(settings, [0, 1, 2, 99, *steps[3:]], poisoned=(99, torch.inf), **small),
@@ -163,12 +173,60 @@ def _idle_slices():
     return moves
 
 
+def _upsets():
+    """The cosine between a compressed gradient and the exact one, soon after each upset."""
+
+    def cosine(model):
+        alone = _wide()
+        for each in (model, alone):
+            each.zero_grad()
+            _wide_loss(each, 0).backward()
+        pairs = [
+            (x.grad, y.grad) for x, y in zip(model.parameters(), alone.parameters(), strict=True)
+        ]
+        dist.all_reduce(exact := flat(y for x, y in pairs if x is not None))
+        return float(
+            torch.cosine_similarity(exact, flat(whole(x) for x, _ in pairs if x is not None), 0)
+        )
+
+    model = DistributedDataParallel(_wide(), find_unused_parameters=True)
+    model.module[0].bias.requires_grad_(False)
+    compression = compress_gradients(torch.compile(model))
+    cosines = {"frozen late": cosine(model)}
+    (1e6 * _wide_loss(model, 1)).backward()
+    cosines["spike"] = [cosine(model) for _ in range(6)][-1]
+    if dist.get_rank() == 0:
+        compression.load_state_dict(compression.state_dict() | {"step": 1000})
+    cosines["one process loaded"] = cosine(model)
+    if SHARDS_COMPRESS:
+        model = _wide()
+        model.register_parameter("unused", nn.Parameter(torch.ones(4)))
+        compress_gradients(fully_shard(model))
+        _wide_loss(model, 0).backward()
+        _wide_loss(alone := _wide(), 0).backward()
+        dist.all_reduce(exact := alone[0].weight.grad / 2)
+        torch.testing.assert_close(whole(model[0].weight.grad), exact)
+    return cosines
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("upset", ["frozen late", "spike", "one process loaded"])
+def test_gradients_stay_true_after_an_upset(two_ranks, upset):
+    """Two packings of signs leave a cosine of about 0.7, and noise alone one of 0."""
+    assert two_ranks[0]["upsets"][upset] == two_ranks[1]["upsets"][upset] > 0.5
+
+
 def whole(tensor):
     return getattr(tensor, "full_tensor", tensor.detach)().detach()
 
 
 def _work_of_two():
-    return {"variants": _variants(), "uneven inputs": _uneven_inputs(), "idle": _idle_slices()}
+    return {
+        "variants": _variants(),
+        "uneven inputs": _uneven_inputs(),
+        "idle": _idle_slices(),
+        "upsets": _upsets(),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +240,7 @@ def variants(two_ranks):
 
 
 @pytest.mark.parametrize("method", range(len(TRAINED)))
-@pytest.mark.parametrize("name", ["rebuilt buckets", "resumed", "nan", "inf"])
+@pytest.mark.parametrize("name", ["rebuilt buckets", "in pieces", "resumed", "nan", "inf"])
 @pytest.mark.slow
 def test_weights_and_memory_are_those_of_an_undisturbed_run(variants, method, name):
     for rank in variants:
@@ -259,7 +317,7 @@ def _on_wide_layers(wrap):
         mean += flat(whole(param.grad) for param in model.parameters()) / 30
     saving = compression.bytes_uncompressed / compression.bytes_sent
     optimizer, losses = AutoBCOS(model, backend="portable"), []
-    for step in range(40):
+    for step in range(120):  # the noise delays the rate's climb
         optimizer.zero_grad()
         (loss := _wide_loss(model, step)).backward()
         optimizer.step()
@@ -296,7 +354,9 @@ def _accounts(dtype):
 def _work_of_three():
     results = {str(dtype): _accounts(dtype) for dtype in (torch.float32, torch.bfloat16)}
     results["replicas"] = _on_wide_layers(DistributedDataParallel)
-    return results | ({"shards": _on_wide_layers(fully_shard)} if SHARDS_COMPRESS else {})
+    return results | (
+        {"shards": in_pieces(_on_wide_layers, fully_shard)} if SHARDS_COMPRESS else {}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -369,6 +429,7 @@ def test_bad_settings_and_states_are_refused_and_change_nothing():
     for settings, cause in [
         ({"method": "topk"}, "method must"),
         ({"fraction": 5}, "fraction must"),
+        ({"rotate": "no"}, "rotate must"),
         ({"method": "sign", "bits": 2}, "not of 'sign'"),
         ({"method": "quantize", "bits": 3}, "2, 4 or 8"),
     ]:

@@ -23,14 +23,17 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from stochapprox.optim._distributed.compression_state import GradientCompression
-from stochapprox.optim._distributed.packing import Packer, used_entries, used_slices
+from stochapprox.optim._distributed.packing import PIECE, Packer, agreed, proposal
+from stochapprox.optim._kernels.batch import chunks
 
 # DDP insists on this very annotation, which a PyTorch without torch.distributed lacks.
 _GradBucket = getattr(dist, "GradBucket", None)
+# Of √n times the gradient, which is about its usual length. Only a spike leaves a longer residual.
+_LONGEST_RESIDUAL = 8
 
 
 class CompressedReplicas(GradientCompression):
-    """A bucket's exchange moves on by one collective whenever another bucket arrives.
+    """A piece of a bucket moves on by one collective whenever another piece arrives.
 
     So it overlaps the backward pass, and every process starts its collectives in one order, on one
     thread and one stream.
@@ -45,49 +48,57 @@ class CompressedReplicas(GradientCompression):
         self._scaler = scaler
         self._may_lack_last_bucket = getattr(model, "skip_all_reduce_unused_params", False)
         # Owners go by a block's number in the model, so that the buckets' layout cannot matter.
-        counts = [packer.block_count(param.numel()) for param in params.values()]
-        self._first_blocks = dict(zip(params.values(), accumulate([0, *counts]), strict=False))
+        everyone = sorted(model.module.parameters(), key=lambda param: not param.requires_grad)
+        counts = [packer.block_count(param.numel()) for param in everyone]
+        self._first_blocks = dict(zip(everyone, accumulate([0, *counts]), strict=False))
         self._routes: dict[tuple[int, ...], tuple[Tensor, int]] = {}
         # The step in progress: its exchanges, its new residuals, and each bucket's finiteness.
         self._exchanges: list[Iterator[Any]] = []
         self._proposed: dict[Tensor, Tensor] = {}
         self._finite: list[Tensor] = []
-        self._arrived: set[int] = set()
         model.register_comm_hook(self, _compressed_average)
 
     def _average(self, bucket: Any) -> Future[Tensor]:
-        if bucket.index() in self._arrived:  # the last step ended without its last bucket
-            self._settle()
-        self._arrived.add(bucket.index())
-        buffer = bucket.buffer()
+        buffer, params = bucket.buffer(), bucket.parameters()
         future: Future[Tensor] = Future(devices=None if buffer.is_cpu else [buffer.device])
-        flat = [gradient.view(-1) for gradient in bucket.gradients()]
-        self._exchanges.append(self._exchange(bucket.parameters(), flat, buffer, future))
-        self._advance()
-        while self._exchanges and (bucket.is_last() or self._may_lack_last_bucket):
+        gradients = [
+            _view_like(x.view(-1), y) for x, y in zip(bucket.gradients(), params, strict=True)
+        ]
+        self.bytes_uncompressed += buffer.nbytes
+
+        def last(exchange: Iterator[Any]) -> Iterator[Any]:
+            yield from exchange
+            self._finite.append(buffer.isfinite().all())
+            future.set_result(buffer)
+
+        # DDP's first step has one bucket for the whole model.
+        for run in chunks([param.numel() for param in params], PIECE):
+            exchange = self._exchange(params[run.start : run.stop], gradients[run.start : run.stop])
+            self._exchanges.append(last(exchange) if run.stop == len(params) else exchange)
             self._advance()
-        if bucket.is_last():
+        if bucket.is_last() or self._may_lack_last_bucket:
+            while self._exchanges:
+                self._advance()
             self._settle()
         return future
 
     def _advance(self) -> None:
         self._exchanges = [each for each in self._exchanges if next(each, None) is not None]
 
-    def _exchange(
-        self, params: list[Tensor], flat: list[Tensor], buffer: Tensor, future: Future[Tensor]
-    ) -> Iterator[Any]:
+    def _exchange(self, params: list[Tensor], gradients: list[Tensor]) -> Iterator[Any]:
         """Replace the gradients by their mean. It yields each collective that it has started."""
-        group, packer, device = self._group, self._packer, buffer.device
+        group, packer, device = self._group, self._packer, gradients[0].device
         rank, workers = group.rank(), group.size()
-        gradients = list(map(_view_like, flat, params))
-        flags = used_slices(gradients)
+        flags = proposal(self._step, gradients)
         yield (work := dist.all_reduce(flags, dist.ReduceOp.MAX, group, async_op=True))
         work.wait()
 
-        masks = used_entries(flags, [param.shape for param in params])
+        step, masks = agreed(flags, [param.shape for param in params])
         loss_scale = self._scaler.scale(torch.ones((), device=device)) if self._scaler else None
         corrected = [
-            (self._residuals[param] + (g if loss_scale is None else g.float() / loss_scale)) * mask
+            self._corrected(
+                param, g.float() if loss_scale is None else g.float() / loss_scale, mask
+            )
             for param, g, mask in zip(params, gradients, masks, strict=True)
         ]
         places, each_owns = self._route(params)
@@ -95,14 +106,13 @@ class CompressedReplicas(GradientCompression):
         by_owner = blocks.new_zeros(workers * each_owns, blocks.shape[1]).index_copy_(
             0, places, blocks
         )
-        turns = 2 * workers * self._step.to(device) + torch.arange(2 * workers, device=device)
+        turns = 2 * workers * step + torch.arange(2 * workers, device=device)
         to_owners, from_owners = turns.chunk(2)
         sent, errors = packer.pack_with_residual(by_owner[None], to_owners[rank, None])
         own = by_owner.chunk(workers)[rank].clone()
         del corrected, blocks, by_owner
         received = torch.empty_like(sent)
         self.bytes_sent += flags.nbytes + sent.nbytes
-        self.bytes_uncompressed += buffer.nbytes
         yield (work := dist.all_to_all_single(received, sent, group=group, async_op=True))
         work.wait()
 
@@ -123,8 +133,16 @@ class CompressedReplicas(GradientCompression):
         ):
             g.copy_(result.view(g.shape).where(mask, 0))
             self._proposed[param] = e.view(g.shape).where(mask, self._residuals[param])
-        self._finite.append(buffer.isfinite().all())
-        future.set_result(buffer)
+
+    def _corrected(self, param: Tensor, gradient: Tensor, mask: Tensor) -> Tensor:
+        """p. A rotated residual only cancels noise, so it can be cut short without a bias."""
+        if param not in self._residuals:  # it was frozen after DDP had taken it on
+            self._residuals[param] = torch.zeros_like(gradient)
+        residual = self._residuals[param] * mask
+        if self._packer.rotates:
+            longest = _LONGEST_RESIDUAL * self._group.size() ** 0.5 * gradient.norm()
+            residual *= (longest / residual.norm()).nan_to_num_(1).clamp_max_(1)
+        return residual.add_(gradient)
 
     def _route(self, params: list[Tensor]) -> tuple[Tensor, int]:
         """Each block's place when all are sorted by owner, and how many places an owner has."""
@@ -147,14 +165,13 @@ class CompressedReplicas(GradientCompression):
     def _settle(self) -> None:
         """Keep the new residuals if every bucket was finite. If not, the step is skipped."""
         proposed, flags = self._proposed, self._finite
-        self._exchanges, self._proposed, self._finite, self._arrived = [], {}, [], set()
-        if not flags:
-            return
-        # The choice is made on the device, so that the host does not wait for it.
+        self._proposed, self._finite = {}, []
+        # The choice is made on the device, and in place, so that the host need not see it.
         finite = torch.stack([flag.to(flags[0].device) for flag in flags]).all()
-        self._step = self._step + finite.to(self._step.device)
+        self._step += finite.to(self._step.device)
         for param, new in proposed.items():
-            self._residuals[param] = new.where(finite.to(new.device), self._residuals[param])
+            kept = self._residuals[param]
+            torch.where(finite.to(new.device), new, kept, out=kept)
 
 
 def _compressed_average(

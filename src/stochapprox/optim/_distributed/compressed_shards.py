@@ -14,7 +14,8 @@ from torch import Tensor
 
 from stochapprox.optim import _private_apis
 from stochapprox.optim._distributed.compression_state import GradientCompression
-from stochapprox.optim._distributed.packing import Packer, used_entries, used_slices
+from stochapprox.optim._distributed.packing import PIECE, Packer, agreed, proposal
+from stochapprox.optim._kernels.batch import chunks
 
 
 class CompressedShards(GradientCompression):
@@ -27,20 +28,30 @@ class CompressedShards(GradientCompression):
 
     def _add_up(self, own: Tensor, whole: Tensor, group: Any, shapes: list[torch.Size]) -> None:
         """`whole` has a row for each worker, with its shards of the gradients, of these shapes."""
-        rank, workers, packer = group.rank(), group.size(), self._packer
-        lengths = [shape.numel() for shape in shapes]
+        lengths, rows = [shape.numel() for shape in shapes], whole.view(group.size(), -1)
         self.bytes_uncompressed += whole.nbytes
         if sum(lengths) != len(own):  # some parameter has no gradient, and FSDP2 does not say which
             self.bytes_sent += whole.nbytes
-            dist.reduce_scatter_tensor(own, whole, group=group)
+            dist.reduce_scatter(own, list(rows), group=group)
             return
-        by_param = whole.view(workers, -1).split(lengths, dim=1)
+        self._step = self._step.to(own.device)
+        results, by_param = own.split(lengths), rows.split(lengths, dim=1)
+        for run in chunks(lengths, PIECE // group.size()):
+            piece = slice(run.start, run.stop)
+            totals = self._totals(by_param[piece], shapes[piece], group)
+            _private_apis.foreach.copy_(results[piece], totals)
+
+    def _totals(
+        self, by_param: Sequence[Tensor], shapes: list[torch.Size], group: Any
+    ) -> list[Tensor]:
+        rank, workers, packer = group.rank(), group.size(), self._packer
         stacked = [torch.Size([workers * shape[0], *shape[1:]]) for shape in shapes]
-        flags = used_slices(list(map(Tensor.reshape, by_param, stacked)))
+        flags = proposal(self._step, list(map(Tensor.reshape, by_param, stacked)))
         dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+        step, masks = agreed(flags, stacked)
 
         blocks = packer.blocks_of(by_param)
-        turns = workers * int(self._step) + torch.arange(workers, device=own.device)
+        turns = workers * step + torch.arange(workers, device=step.device)
         self._step += 1
         sent = packer.pack(blocks.flatten(0, 1)[None], turns[rank, None])
         received = torch.empty_like(sent)
@@ -49,9 +60,9 @@ class CompressedShards(GradientCompression):
 
         shares = packer.unpack(received, turns)
         shares[rank] = blocks[rank]
-        totals = packer.vectors_of(shares.sum(0), lengths)
-        masks = (mask.view(workers, -1)[rank] for mask in used_entries(flags, stacked))
-        own.copy_(torch.cat([x.where(mask, 0) for x, mask in zip(totals, masks, strict=True)]))
+        totals = packer.vectors_of(shares.sum(0), [shape.numel() for shape in shapes])
+        own_masks = (mask.view(workers, -1)[rank] for mask in masks)
+        return [total.where(mask, 0) for total, mask in zip(totals, own_masks, strict=True)]
 
 
 @dataclass

@@ -82,25 +82,27 @@ def compress_gradients(
     --------
     >>> compression = compress_gradients(DistributedDataParallel(model))  # doctest: +SKIP
     """
-    units = [each for each in _modules(model) if hasattr(each, "reshard")]
-    if not (units or isinstance(model, DistributedDataParallel)):
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    replicas = [each for each in modules if isinstance(each, DistributedDataParallel)]
+    units = [each for each in modules if hasattr(each, "reshard")]
+    if not (units or replicas):
         raise TypeError(
             "wrap the model in DistributedDataParallel first, or shard it with fully_shard: it is "
             f"a {type(model)}"
         )
+    if not (scaler is None or hasattr(scaler, "scale")):
+        raise TypeError(f"scaler must be the GradScaler itself, not {scaler!r}")
+    if rotate not in (True, False):
+        raise ValueError(f"rotate must be True or False, not {rotate!r}")
     packer = Packer(_choose_codec(method, fraction, bits), bool(rotate))
     _check_gradients_are_real_and_dense(model)
-    if isinstance(model, DistributedDataParallel):
-        return CompressedReplicas(model, packer, scaler)
+    if replicas:  # torch.compile may have wrapped it
+        return CompressedReplicas(replicas[0], packer, scaler)
     if not rotate:
         raise ValueError("rotate=False needs a residual, and a sharded model has no room for one")
     if not hasattr(units[0], "set_custom_reduce_scatter"):
         raise RuntimeError("this PyTorch's FSDP2 has no set_custom_reduce_scatter: upgrade PyTorch")
     return CompressedShards(units, packer)
-
-
-def _modules(model: object) -> list[nn.Module]:
-    return list(model.modules()) if isinstance(model, nn.Module) else []
 
 
 def _choose_codec(method: str | None, fraction: float | None, bits: int | None) -> Codec:

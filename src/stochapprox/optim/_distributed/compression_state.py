@@ -29,13 +29,12 @@ class GradientCompression:
 
     def state_dict(self) -> dict[str, Any]:
         """This process's residuals, under "remainders". Each process saves and loads its own."""
-        self._settle()
         return {
             "format_version": _FORMAT_VERSION,
             "rank": self._group.rank(),
             "world_size": self._group.size(),
             "step": int(self._step),
-            "remainders": {name: self._residuals[param] for name, param in self._params.items()},
+            "remainders": {name: self._residuals[x].clone() for name, x in self._params.items()},
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -47,9 +46,6 @@ class GradientCompression:
         }
         self._step = self._step.new_tensor(state_dict["step"])
         self._residuals = residuals
-
-    def _settle(self) -> None:
-        """End any step that is in progress."""
 
 
 def _check_state(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:

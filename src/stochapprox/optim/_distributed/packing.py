@@ -13,6 +13,9 @@ from stochapprox.optim._distributed.codecs import Codec, hadamard
 # comes round again only after that many messages.
 _SIGN_TABLE_LENGTH = 65_537
 _SIGN_TABLE_SEED = 0  # every process must know every other's rotation
+# Elements that are packed at once. Packing takes several temporary copies of them.
+PIECE = 1 << 23
+_STEP_BYTES = torch.int32.itemsize
 
 
 class Packer:
@@ -69,27 +72,29 @@ class Packer:
         return self._table.take(places % _SIGN_TABLE_LENGTH)
 
 
-def used_slices(gradients: Sequence[Tensor]) -> Tensor:
-    """A byte for each place along each axis of each: whether that slice is not all zeros.
+def proposal(step: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+    """Bytes for the workers to agree on, by taking the largest of each.
 
-    A rotation would spread noise over an embedding's unused rows, say, and an adaptive optimizer
-    would make full steps of it.
+    The step's come first, so that all rotate alike, whatever state each has loaded. Then each place
+    along each axis says whether that slice is not all zeros. A rotation would spread noise over an
+    embedding's unused rows, say, and an adaptive optimizer would make full steps of it.
     """
-    flags = []
+    flags = [step.to(gradients[0].device, torch.int32).view(1).view(torch.uint8)]
     for gradient in gradients:
         is_used = torch.atleast_1d(gradient != 0)
         for axis in range(is_used.ndim):
             flags.append(is_used.any([other for other in range(is_used.ndim) if other != axis]))
-    return torch.cat(flags).to(torch.uint8)
+    return torch.cat(flags)
 
 
-def used_entries(flags: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-    """From `used_slices`, a mask of each shape: the entries that are in no idle slice."""
-    by_axis = iter(flags.bool().split([size for shape in shapes for size in shape or (1,)]))
+def agreed(flags: Tensor, shapes: Sequence[torch.Size]) -> tuple[Tensor, list[Tensor]]:
+    """The step, and a mask of each shape: the entries that are in no idle slice."""
+    sizes = [size for shape in shapes for size in shape or (1,)]
+    by_axis = iter(flags[_STEP_BYTES:].bool().split(sizes))
     masks = []
     for shape in shapes:
         mask = next(by_axis)
         for _ in shape[1:]:
             mask = mask[..., None] & next(by_axis)
         masks.append(mask.view(shape))
-    return masks
+    return flags[:_STEP_BYTES].view(torch.int32).long(), masks
