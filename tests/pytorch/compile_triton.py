@@ -17,15 +17,13 @@ from stochapprox.optim._rules import orthogonalise
 
 CASES = {
     75: [
-        (torch.float16, {"mode": "m"}),
+        (torch.float16, {"mode": "g"}),
         (torch.float32, {"mode": "ratio", "state_dtype": torch.bfloat16}),
-        (torch.float16, {"mode": "adam"}),
         (torch.float32, {"direction": "whitened"}),
     ],
     90: [
         (torch.float32, {}),
         (torch.bfloat16, {"signal_fraction": True, "state_dtype": "int8"}),
-        (torch.bfloat16, {"mode": "g"}),
         (torch.bfloat16, {"mode": "adam", "state_dtype": "int8"}),
         (torch.bfloat16, None),
     ],

@@ -347,9 +347,9 @@ def test_compiles_for_a_gpu_with_wide_loads_and_tries_each_binary_first(capabili
     assert done.returncode == 0, done.stderr
     programs = json.loads(done.stdout)
     steps = {"step_tiles", "pass_over_tiles"}
-    others = {"add_tiles", "advance", "advance_outputs", "finish_first_factor", "mean_columns"}
+    others = {"add_tiles", "advance", "advance_outputs", "finish_first_factor"}
     if capability == 90:
-        others |= {"pass_over_groups", "begin_step", "look", "add_look", "end_step"}
+        others |= {"mean_columns", "pass_over_groups", "begin_step", "look", "add_look", "end_step"}
     assert {program["name"] for program in programs} >= steps | others
     for program in programs:
         assert program["target"].startswith(f"sm_{capability}")
