@@ -141,7 +141,9 @@ def _loopback_bytes() -> int:
 
 def _costs(width: int, rounds: int) -> dict[str, list[float]]:
     """By hook and for each parameter, a worker's bytes and CPU seconds in one backward pass."""
-    models = {hook: DistributedDataParallel(networks.transformer(width)) for hook in HOOKS}
+    # One bucket: with several, PowerSGD starts its collectives in no fixed order, and gloo aborts.
+    wrap = partial(DistributedDataParallel, bucket_cap_mb=1000)
+    models = {hook: wrap(networks.transformer(width)) for hook in HOOKS}
     size = sum(param.numel() for param in models["sign"].parameters())
     tokens = torch.randint(256, (1, 8))
     costs: dict[str, list] = {hook: [] for hook in HOOKS}
@@ -162,7 +164,7 @@ def _costs(width: int, rounds: int) -> dict[str, list[float]]:
 
 def traffic() -> None:
     """Bytes are the kernel's count, with every header. Nothing else may use loopback meanwhile."""
-    costs = {workers: _in_processes(workers, _costs, 384, 7) for workers in (2, 4, 8)}
+    costs = {workers: _in_processes(workers, _costs, 384, 5) for workers in (2, 4, 8)}
     plain, *hooks = HOOKS
 
     def added(hook: str, workers: int) -> float:
