@@ -118,11 +118,11 @@ MATRIX_OPTIMIZERS: dict[str, Factory] = {
 }
 
 
-def make_params(shapes: Shapes, dtype=torch.float32, device="cpu") -> list[torch.Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
+def make_params(shapes: Shapes, dtype=torch.float32) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
     params = []
     for shape in shapes:
-        param = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+        param = torch.nn.Parameter(torch.empty(shape, dtype=dtype))
         param.data.normal_(0, 0.02, generator=generator)
         param.grad = torch.empty_like(param).normal_(0, 0.01, generator=generator)
         params.append(param)

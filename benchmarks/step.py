@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks import cases
-from benchmarks.tables import header, row
+from benchmarks.tables import header, row, timed
 from stochapprox.optim._rules.orthogonalise import multiplies_bfloat16
 
 IDLE_STEPS = 1000
@@ -63,20 +63,9 @@ def time_case(
         while len(times[order[0]]) < (rounds or MIN_ROUNDS) or time.perf_counter() < deadline:
             shuffler.shuffle(order)
             for name in order:
-                times[name].append(_seconds_per_step(optimizers[name], params[0].device))
+                times[name].append(timed(optimizers[name].step)[1])
             progress.update()
     return {name: np.array(values) for name, values in times.items()}
-
-
-def _seconds_per_step(optimizer, device: torch.device) -> float:
-    # In training the host runs ahead of a GPU, so steps are queued without waiting for each.
-    steps, wait = 10 if device.type == "cuda" else 1, torch.get_device_module(device).synchronize
-    wait()
-    start = time.perf_counter()
-    for _ in range(steps):
-        optimizer.step()
-    wait()
-    return (time.perf_counter() - start) / steps
 
 
 def report(
@@ -84,13 +73,12 @@ def report(
     factories: dict,
     seconds: float,
     dtype=torch.float32,
-    device="cpu",
     rounds: int | None = None,
 ) -> list[dict]:
     """Print the median over rounds of each time divided by the first optimizer's."""
     peer = next(iter(factories))
     timings = [
-        time_case(case, cases.make_params(shapes, dtype, device), factories, seconds, rounds)
+        time_case(case, cases.make_params(shapes, dtype), factories, seconds, rounds)
         for case, shapes in shapes_by_case.items()
     ]
 

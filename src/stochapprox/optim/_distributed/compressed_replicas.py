@@ -157,8 +157,11 @@ class CompressedReplicas(GradientCompression):
             owners, order = (torch.cat(numbers) % workers).sort(stable=True)
             counts = owners.bincount(minlength=workers)
             each_owns = max(int(counts.max()), 1)
-            gaps = (each_owns - counts).cumsum(0) - (each_owns - counts)
-            places = order.argsort() + gaps[owners][order.argsort()]
+            spare = each_owns - counts
+            spare_before = spare.cumsum(0) - spare
+            places = (torch.arange(len(owners), device="cpu") + spare_before[owners])[
+                order.argsort()
+            ]
             self._routes[key] = places.to(params[0].device), each_owns
         return self._routes[key]
 

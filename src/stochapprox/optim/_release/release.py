@@ -48,11 +48,12 @@ def start(
             )
         return release
     # An error in the backward pass would leave half a step.
-    for rule, _ in rules_and_backends(optimizer.param_groups):
-        if accumulate:
+    used = rules_and_backends(optimizer.param_groups)
+    if accumulate:
+        for rule, _ in used:
             check_can_accumulate(rule)
-    for index, group in enumerate(optimizer.param_groups) if accumulate else ():
-        GroupChecker(group, index).check_accumulating_kernels()
+        for index, group in enumerate(optimizer.param_groups):
+            GroupChecker(group, index).check_accumulating_kernels()
     return GradientRelease(optimizer, step_only, accumulate, clip)
 
 

@@ -119,7 +119,7 @@ class Launcher:
 class Scalars(NamedTuple):
     """In the order in which the programs take them."""
 
-    given: int  # which of the next four hold a value
+    given: int  # which of the next four hold a value: their bits in `common`, in this order
     device_lr: Tensor
     device_decay: Tensor
     grad_scale: Tensor
