@@ -6,58 +6,69 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.stats import gmean
 
 import stochapprox as sa
-from benchmarks.battery_problems import CASES, HELD_ASIDE, Case
+from benchmarks.battery_problems import CASES, FAMILIES, HELD_ASIDE, Case
 from benchmarks.tables import header, row
-
-_FEWEST_FOR_COVERAGE = 100  # intervals, for a share of them to mean anything
 
 
 @dataclass(frozen=True)
 class Outcome:
     runs: int
     converged: int
-    wrong: int  # converged with no root, or one more than five half-widths away
-    coverage: float  # of the converged runs, over all coordinates. NaN if they are too few
+    covered: float  # of those, each counting for the share of its intervals that hold the root
+    half_width: float  # their median, in geometric mean over the coordinates
+
+    @property
+    def coverage(self) -> float:
+        return self.covered / self.converged if self.converged else np.nan
+
+
+def outcome_of(run: sa.Run, root: np.ndarray | None) -> Outcome:
+    """Without a root, no interval covers."""
+    low, high = np.array(run.confidence_interval(0.95))[:, run.converged]
+    if root is None or not len(low):
+        return Outcome(run.replicates, len(low), 0, np.nan)
+    covered = ((low <= root) & (root <= high)).mean(axis=1).sum()
+    half_widths = np.median(high - low, axis=0) / 2
+    noisy = half_widths[half_widths > 1e-9 * abs(root)]
+    return Outcome(run.replicates, len(low), covered, gmean(noisy) if noisy.size else np.nan)
 
 
 def outcome(case: Case, runs: int, seed: int = 0) -> Outcome:
     with warnings.catch_warnings(action="ignore", category=sa.ConvergenceWarning):
         run = sa.solve(case.make_oracle(), case.start, replicates=runs, seed=seed, **case.settings)
-    converged = int(run.converged.sum())
-    if case.root is None:
-        return Outcome(runs, converged, converged, np.nan)
-    low, high = run.confidence_interval(0.95)
-    half_widths = (high - low)[run.converged] / 2
-    errors = abs(run.average - case.root)[run.converged]
-    wrong = int((errors > 5 * half_widths).any(axis=1).sum())
-    noisy = (half_widths > 1e-12 * abs(case.root)).any()
-    enough = noisy and errors.size >= _FEWEST_FOR_COVERAGE
-    return Outcome(runs, converged, wrong, np.mean(errors <= half_widths) if enough else np.nan)
+    return outcome_of(run, case.root)
+
+
+def cells_of(outcomes: list[Outcome]) -> list[str]:
+    """Every problem has the same weight, so its runs count in proportion as they converge."""
+    converged = np.mean([each.converged / each.runs for each in outcomes])
+    covered = np.mean([each.covered / each.runs for each in outcomes])
+    widths = [each.half_width for each in outcomes if each.half_width > 0]
+    return [
+        f"{100 * converged:.1f}",
+        f"{100 * covered / converged:.1f}" if converged else "",
+        f"{gmean(widths):.3g}" if widths else "",
+    ]
+
+
+COLUMNS = ["converged, %", "of which covered, %", "half-width"]
 
 
 def report(names: list[str], runs: int, seed: int) -> None:
-    header("problem", ["converged, %", "wrongly, %", "coverage, %"])
+    header("problem", COLUMNS)
     outcomes = {}
     for name in names:
         size = CASES[name].start.size
-        outcomes[name] = each = outcome(CASES[name], max(runs // size, runs // 25), seed)
-        shares = each.converged / each.runs, each.wrong / each.runs, each.coverage
-        row(name, [f"{100 * share:.1f}".replace("nan", "") for share in shares])
-
-    wrong = np.mean([each.wrong / each.runs for each in outcomes.values()])
-    posed = [
-        each.converged / each.runs for name, each in outcomes.items() if CASES[name].well_posed
-    ]
-    coverages = np.array([each.coverage for each in outcomes.values()])
-    coverages = coverages[~np.isnan(coverages)]
-    within = np.sum((coverages >= 0.92) & (coverages <= 0.98))
-    print(f"\n{len(names)} problems. Wrongly converged: {wrong:.3%} of runs.")
-    print(f"Runs on well-posed problems that converged: {np.mean(posed):.1%}.")
-    print(f"Those problems with 90% converged: {np.sum(np.array(posed) >= 0.9)} of {len(posed)}.")
-    print(f"Coverage within 92 to 98%: {within} of {len(coverages)}", end=", ")
-    print(f"from {coverages.min(initial=1):.1%} to {coverages.max(initial=0):.1%}.")
+        outcomes[name] = outcome(CASES[name], max(runs // size, runs // 25), seed)
+        row(name, cells_of([outcomes[name]]))
+    header("family", COLUMNS)
+    posed = {"all that are well posed": [name for name in names if CASES[name].well_posed]}
+    for family, members in (FAMILIES | posed).items():
+        if chosen := [outcomes[name] for name in members if name in outcomes]:
+            row(family, cells_of(chosen))
 
 
 if __name__ == "__main__":

@@ -112,18 +112,17 @@ def redundant(size, condition, **settings) -> Case:
     return additive(lambda x: (1 - x) @ slope, np.zeros(size), 1, noise, False, **settings)
 
 
-def collinear_least_squares() -> Case:
-    """The first two of five features have a correlation of 0.9999."""
-    correlations = np.eye(5)
-    correlations[0, 1] = correlations[1, 0] = 0.9999
-    mixing, root = np.linalg.cholesky(correlations).T, np.array([3.0, -1, 1, 1, 1])
+def collinear_least_squares(size, apart) -> Case:
+    """The second feature is the first, plus `apart` times one of its own."""
+    mixing, root = np.eye(size), np.array([3.0, -1, *np.ones(size - 2)])
+    mixing[:2, 1] = 1, apart
 
     def oracle(x, rng):
         rows = normal(rng, x.shape) @ mixing
         errors = (rows * (root - x)).sum(axis=-1) + normal(rng, x.shape[:-1])
         return errors[..., None] * rows
 
-    return Case(lambda: oracle, np.zeros(5), root, well_posed=False)
+    return Case(lambda: oracle, np.zeros(size), root, well_posed=False)
 
 
 def queue(steps) -> Case:
@@ -276,7 +275,10 @@ FAMILIES = {
     "nearly redundant unknowns": {
         "30 unknowns, one direction 1e4 times as flat": redundant(30, 1e4),
         "10 unknowns, one 1e4 times as flat, given": redundant(10, 1e4, **_GIVEN),
-        "collinear least squares": collinear_least_squares(),
+        "collinear least squares": collinear_least_squares(5, 0.014),
+        "two features 0.001 apart": collinear_least_squares(2, 0.001),
+        "101 unknowns, one direction 1000 times as flat": redundant(101, 1e3),
+        "three features, two 0.00001 apart": collinear_least_squares(3, 1e-5),
     },
     "a given step size": {
         "thrown off an exponential": additive(

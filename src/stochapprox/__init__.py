@@ -15,6 +15,7 @@ from stochapprox._solver.rules import Momentum, Plain, Polyak, Rule
 from stochapprox._solver.run import ConvergenceWarning, Run, Trace
 from stochapprox._solver.schedules import Constant, Polynomial, WarmupCosine
 from stochapprox._solver.solve import solve
+from stochapprox._solver.status import Status
 from stochapprox._solver.stepper import Stepper
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Rule",
     "Run",
     "Spider",
+    "Status",
     "Stepper",
     "Trace",
     "WarmupCosine",

@@ -11,9 +11,19 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_TUNER = "_solver.release_1:StoredTuner"
+_TUNER = "_solver.stored.release_1:StoredTuner"
 # By old module: the module that now has its names, and those that changed, as "module:name".
 MOVED: dict[str, tuple[str, dict[str, str]]] = {
+    **{
+        f"_solver.{name}": (f"_solver.{folder}.{name}", {})
+        for folder, names in {
+            "records": "random_stop running_sums thinned_path",
+            "search": "local_fit moments noise_memory perturbation pinning probe_radii retreat "
+            "tail_averages tuning",
+        }.items()
+        for name in names.split()
+    },
+    "_solver.summary": ("_solver", {"Summary": "_solver.stored.release_2:StoredSummary"}),
     "compression._placements": (
         "compression._oracles",
         {"_CompressedFeed": "compression._oracles:_CompressedState"},
@@ -56,32 +66,35 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
     ),
     "solver.loop": (
         "_solver.loop",
-        {"Loop": "_solver.release_1:StoredLoop", "Settings": "_solver.release_1:StoredSettings"},
+        {
+            "Loop": "_solver.stored.release_1:StoredLoop",
+            "Settings": "_solver.stored.release_1:StoredSettings",
+        },
     ),
-    "solver.matrix_tuner": ("_solver.release_1", {"MatrixTuner": _TUNER}),
-    "solver.moments": ("_solver.release_1", {"Moments": _TUNER}),
+    "solver.matrix_tuner": ("_solver.stored.release_1", {"MatrixTuner": _TUNER}),
+    "solver.moments": ("_solver.stored.release_1", {"Moments": _TUNER}),
     "solver.oracles": ("_solver.oracles", {"_FunctionFeed": "_solver.oracles:FunctionState"}),
     "solver.rules": (
         "_solver.rules",
         {
             "BCOSRule": "_solver.bcos_rules:BCOSRule",
             "ConceptualBCOSRule": "_solver.bcos_rules:ConceptualBCOSRule",
-            "Stepper": "_solver.release_1:StoredRuleState",
-            "_BCOSStepper": "_solver.release_1:StoredRuleState",
-            "_ConceptualStepper": "_solver.release_1:StoredRuleState",
-            "_MomentumStepper": "_solver.release_1:StoredRuleState",
-            "_PolyakStepper": "_solver.release_1:StoredRuleState",
+            "Stepper": "_solver.stored.release_1:StoredRuleState",
+            "_BCOSStepper": "_solver.stored.release_1:StoredRuleState",
+            "_ConceptualStepper": "_solver.stored.release_1:StoredRuleState",
+            "_MomentumStepper": "_solver.stored.release_1:StoredRuleState",
+            "_PolyakStepper": "_solver.stored.release_1:StoredRuleState",
         },
     ),
     "solver.run": ("_solver.run", {"solve": "_solver.solve:solve"}),
-    "solver.scalar_tuner": ("_solver.release_1", {"ScalarTuner": _TUNER}),
+    "solver.scalar_tuner": ("_solver.stored.release_1", {"ScalarTuner": _TUNER}),
     "solver.schedules": ("_solver.schedules", {}),
     "solver.tally": (
-        "_solver.running_sums",
+        "_solver.records.running_sums",
         {
-            "Summary": "_solver.summary:Summary",
-            "RandomStop": "_solver.random_stop:RandomStop",
-            "Tally": "_solver.running_sums:RunningSums",
+            "Summary": "_solver.stored.release_2:StoredSummary",
+            "RandomStop": "_solver.records.random_stop:RandomStop",
+            "Tally": "_solver.records.running_sums:RunningSums",
         },
     ),
 }

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stochapprox as sa
-from stochapprox._solver.random_scaling import critical_value
+from stochapprox._solver.inference.random_scaling import critical_value
 
 pytestmark = pytest.mark.filterwarnings("ignore::stochapprox.ConvergenceWarning")
 ANSWERS = ("x", "average", "weighted_average", "random_iterate", "converged", "evaluations")

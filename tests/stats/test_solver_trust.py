@@ -15,8 +15,8 @@ import stochapprox as sa
 from benchmarks.battery import outcome
 from benchmarks.battery_problems import CASES, HELD_ASIDE, redundant
 from benchmarks.small_budgets import RESPONSES, error_ratio
-from stochapprox._solver.moments import Moments
-from stochapprox._solver.thinned_path import ThinnedPath
+from stochapprox._solver.search.moments import Moments
+from stochapprox._solver.records.thinned_path import ThinnedPath
 
 pytestmark = pytest.mark.filterwarnings("ignore::stochapprox.ConvergenceWarning")
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from stochapprox._arguments import Array
 from stochapprox._solver.oracles import BadReturnError
-from stochapprox._solver.running_sums import LARGEST, in_range
+from stochapprox._solver.records.running_sums import LARGEST, in_range
 from stochapprox._solver.settings import RunSettings
 from stochapprox._solver.skipping import MAX_ATTEMPTS
 from stochapprox._solver.status import Status, Statuses
@@ -18,7 +18,7 @@ _AT_THE_START = "the oracle returned NaN or infinity at x0 itself"
 
 @dataclass
 class Failures:
-    """For each replicate, why and at which step it failed, or zeros."""
+    """For each replicate, at which step it failed, or 0, and why."""
 
     causes: Statuses
     steps: NDArray[np.int64]
@@ -26,11 +26,11 @@ class Failures:
 
     @staticmethod
     def none(replicates: int) -> "Failures":
-        return Failures(np.zeros(replicates, np.int64), np.zeros(replicates, np.int64))
+        return Failures(np.full(replicates, Status.UNDEFINED.value), np.zeros(replicates, np.int64))
 
     @property
     def failed(self) -> NDArray[np.bool_]:
-        return self.causes > 0
+        return self.steps > 0
 
     def replace_rows(self, rows: Array, substitute: Array | float) -> Array:
         """`substitute` in the rows of failed replicates."""
@@ -44,7 +44,7 @@ class Failures:
         if step == 1 and not np.isfinite(value).all(axis=1).any():
             raise BadReturnError(_AT_THE_START)
         undefined = failing & ~_far(x0, x) & np.isnan(value).any(axis=1)
-        causes = np.where(undefined, Status.UNDEFINED, cause_of_divergence(x - x0, value))
+        causes = np.where(undefined, Status.UNDEFINED.value, cause_of_divergence(x - x0, value))
         self.causes[failing] = causes[failing]
         self.steps[failing] = step
         self.count = int(self.failed.sum())
@@ -78,4 +78,4 @@ def cause_of_divergence(travelled: Array, value: Array) -> Statuses:
     """Far out, the oracle either pushes further or pulls back too hard."""
     finite_value = np.clip(np.nan_to_num(value), -LARGEST, LARGEST)
     outward = (finite_value * travelled).sum(axis=1) >= 0
-    return np.where(outward, Status.REPELLED, Status.OVERSHOT)
+    return np.where(outward, Status.REPELLED.value, Status.OVERSHOT.value)

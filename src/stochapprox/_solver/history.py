@@ -8,10 +8,10 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from stochapprox._arguments import Array
-from stochapprox._solver.random_stop import RandomStop
-from stochapprox._solver.running_sums import RunningSums, in_range
+from stochapprox._solver.records.random_stop import RandomStop
+from stochapprox._solver.records.running_sums import RunningSums, in_range
+from stochapprox._solver.records.thinned_path import ThinnedPath
 from stochapprox._solver.settings import RunSettings
-from stochapprox._solver.thinned_path import ThinnedPath
 
 _EARLY_STEPS = 16  # these show the size of the oracle's values at the start
 
@@ -19,7 +19,7 @@ _EARLY_STEPS = 16  # these show the size of the oracle's values at the start
 @dataclass(kw_only=True)
 class History:
     running_sums: RunningSums | None  # None if the settings keep none
-    thinned_path: ThinnedPath | None = None  # release 1 kept none
+    thinned_path: ThinnedPath | None = None
     random_stop: RandomStop
     total_weight: float = 0.0
     # Where the oracle was last asked, and its answer.

@@ -12,11 +12,11 @@ from stochapprox._solver.constraints import constrain_step, nearest_allowed
 from stochapprox._solver.failures import Failures, refuse_undefined
 from stochapprox._solver.history import History
 from stochapprox._solver.oracles import BadReturnError, OracleState
+from stochapprox._solver.records.running_sums import LARGEST
 from stochapprox._solver.rules import apply_rule
-from stochapprox._solver.running_sums import LARGEST
+from stochapprox._solver.search.tuning import Tuner
 from stochapprox._solver.settings import RunSettings
 from stochapprox._solver.skipping import draw_until_finite
-from stochapprox._solver.tuning import Tuner
 
 
 class Loop:
@@ -107,7 +107,7 @@ class Loop:
         self.x = self._record(step, new, aim, self.oracle.unbiased_value(value), weight)
         self.step = step
         path = self.history.thinned_path
-        if path is not None and step % path.spacing == 0:
+        if path is not None and (step - path.first) % path.spacing == 0:
             path.add(self.x, None if self.tuner is None else self.tuner.separate_gains)
         if self.tuner is not None:
             self.tuner.finish_step(step)

@@ -3,21 +3,27 @@
 import math
 
 from stochapprox._solver.oracles import Layout
-from stochapprox._solver.running_sums import ROWS
-from stochapprox._solver.thinned_path import MOST_KEPT, ThinnedPath
-from stochapprox._solver.tuning import MAX_MATRIX_UNKNOWNS
+from stochapprox._solver.records.running_sums import ROWS
+from stochapprox._solver.records.thinned_path import ThinnedPath
+from stochapprox._solver.search.local_model import terms_for
+from stochapprox._solver.search.trust_region import MOST_PROBES
+from stochapprox._solver.search.tuning import MAX_MATRIX_UNKNOWNS
 
 MAX_BYTES = 8 * 2**30
 _SEGMENTS = 4  # of running sums at once
 _OTHER_ARRAYS = 60  # of x's size, for the step and the summary
 _TUNER_ARRAYS = 40
+_REGRESSIONS = 6  # arrays of a regression's size, at once
 _MATRICES = 24  # of size², for the moments, the gain and its revision
 _KEPT_FOR_ONE_UNKNOWN = 2500  # the first steps, and the fit through them
 
 
-def check_memory(layout: Layout, automatic: bool) -> None:
+def check_memory(layout: Layout, automatic: bool, modelled: int = 0) -> None:
+    """`modelled` is the number of unknowns in the model of a trust region."""
     replicates, size = layout.rows
     each = _bytes_of_one_run(size, automatic)
+    if modelled:
+        each += 8 * _REGRESSIONS * 4 * MOST_PROBES * (len(terms_for(modelled)) + modelled + 4)
     if each * replicates <= MAX_BYTES:
         return
     if each > MAX_BYTES:
@@ -34,7 +40,7 @@ def check_memory(layout: Layout, automatic: bool) -> None:
 def _bytes_of_one_run(size: int, automatic: bool) -> int:
     numbers = size * (_SEGMENTS * ROWS + _OTHER_ARRAYS)
     if ThinnedPath.serves(size):
-        numbers += size * MOST_KEPT * 3 // 2  # while its moves are being joined
+        numbers += size * ThinnedPath.most_kept(size) * 3 // 2  # while its moves are being joined
     if automatic:
         numbers += size * _TUNER_ARRAYS
         if size <= MAX_MATRIX_UNKNOWNS:

@@ -1,4 +1,4 @@
-"""`minimize`: the root of a gradient, which is given or estimated from values."""
+"""`minimize`: a search from values, or the root of a gradient."""
 
 from __future__ import annotations
 
@@ -15,16 +15,17 @@ from stochapprox._solver.loop import Loop
 from stochapprox._solver.memory_limit import check_memory
 from stochapprox._solver.objective import Downhill, Objective
 from stochapprox._solver.oracles import Layout
-from stochapprox._solver.perturbation import (
+from stochapprox._solver.reading import read_bounds, read_seed, read_start, read_trace
+from stochapprox._solver.rules import Plain
+from stochapprox._solver.run import Run, run_for
+from stochapprox._solver.schedules import Constant
+from stochapprox._solver.search.perturbation import (
     STEP_COST,
     SURVEY_COST,
     PerturbationState,
     steps_within,
 )
-from stochapprox._solver.reading import read_bounds, read_seed, read_start, read_trace, refuse_pairs
-from stochapprox._solver.rules import Plain
-from stochapprox._solver.run import Run, run_for
-from stochapprox._solver.schedules import Constant
+from stochapprox._solver.search.trust_region import MAX_MODEL_UNKNOWNS, TrustRegionState
 from stochapprox._solver.settings import RunSettings
 from stochapprox._solver.stopping import Callback
 
@@ -47,8 +48,9 @@ def minimize(
 ) -> Run:
     """Find the x at which a noisy function's mean has a local minimum.
 
-    From values alone this is simultaneous perturbation (SPSA), which takes two evaluations a step
-    however many unknowns there are. It finds its own gains. With a `gradient` it is `solve`.
+    With up to 15 unknowns it fits a quadratic model in a trust region, and keeps a move only if
+    fresh values confirm it. With more it is simultaneous perturbation (SPSA). Neither has anything
+    to tune. With a `gradient` it is `solve`.
 
     It can also be the `method` of `scipy.optimize.minimize`, with these keywords as `options`. The
     function, the bounds, the callback and the result then have SciPy's forms.
@@ -59,7 +61,7 @@ def minimize(
         ``objective(x, rng)`` returns a number, and takes its randomness from `rng`, a
         `numpy.random.Generator`. With replicates it returns one for each.
     x0 : float or array_like
-        The start. Its sizes, or the bounds, set the first probes.
+        The start. Its sizes set the first probes.
     evaluations : int
         The most calls of `objective`, or of `gradient` if there is one. Draws that
         `skip_failures` repeats come on top.
@@ -79,12 +81,12 @@ def minimize(
     Returns
     -------
     Run
-        Its `average` is the estimate. Until the iterates settle, that averages only the latest.
+        Its `average` is the estimate. From values, that is never clearly worse than x0.
 
     Warns
     -----
     ConvergenceWarning
-        If the run did not converge. Its `average` may still be much better than x0.
+        If the run did not converge. Its `average` is still the best point that it found.
 
     References
     ----------
@@ -122,17 +124,19 @@ def minimize(
     if replicates is not None:
         replicates = whole_number("replicates", replicates)
     layout = Layout(start.shape, replicates)
-    check_memory(layout, automatic=gradient is not None)
     limits = _read_limits(bounds, start, layout)
+    free = int(np.count_nonzero(limits[0] < limits[1]))
+    few = gradient is None and free <= MAX_MODEL_UNKNOWNS
+    check_memory(layout, automatic=gradient is not None, modelled=free * few)
     oracle: oracles.OracleState
     if gradient is None:
         function("objective", objective, "(x, rng)")
         assert objective is not None
-        steps = steps_within(whole_number("evaluations", evaluations, STEP_COST + SURVEY_COST))
+        evaluations = whole_number("evaluations", evaluations, STEP_COST + SURVEY_COST)
+        steps = evaluations // STEP_COST if few else steps_within(evaluations)
         rows = np.tile(np.clip(start.ravel(), *limits), (layout.rows[0], 1))
-        oracle = PerturbationState(
-            Objective(objective, layout), rows, limits, bool(common_random_numbers)
-        )
+        search = TrustRegionState if few else PerturbationState
+        oracle = search(Objective(objective, layout), rows, limits, bool(common_random_numbers))
     else:
         function("gradient", gradient, "(x, rng)")
         if common_random_numbers:
@@ -155,8 +159,7 @@ def minimize(
 def _read_limits(bounds: Any, start: Array, layout: Layout) -> tuple[Array, Array]:
     if hasattr(bounds, "lb"):  # SciPy's `Bounds`
         bounds = np.squeeze(bounds.lb), np.squeeze(bounds.ub)
-    refuse_pairs(bounds, start)
-    lower, upper = read_bounds((None, None) if bounds is None else bounds, layout)
+    lower, upper = read_bounds((None, None) if bounds is None else bounds, start, layout)
     if (lower == upper).all():
         raise ValueError(f"bounds is (lower, upper), and allows only the point {lower}")
     return lower, upper

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from stochapprox._arguments import Array, real_array
-from stochapprox._solver.oracles import BadReturnError, Configuration, Layout, unmasked
+from stochapprox._solver.oracles import BadReturnError, Configuration, Layout, OracleState, unmasked
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,41 @@ class Objective(Configuration):
                 f"the objective returned shape {values.shape}, and must return one number{each}"
             )
         return values.reshape(-1, 1)
+
+
+class ValuesState(OracleState):
+    """A search that works from the objective's values."""
+
+    failure: str | None = None
+    seed: int | None = None  # which the evaluations share, under common random numbers
+
+    def __init__(
+        self, objective: Objective, bounds: tuple[Array, Array], common_numbers: bool
+    ) -> None:
+        self.objective = objective
+        self.lower, self.upper = bounds
+        self.common_numbers = common_numbers
+
+    def new_seed(self, rng: Generator) -> None:
+        if self.common_numbers:
+            self.seed = int(rng.integers(2**63))
+
+    def evaluate(self, points: Array, rng: Generator) -> Array:
+        """A difference of infinite values says nothing, so they are returned as NaN."""
+        self.evaluations += 1
+        inside = np.minimum(np.maximum(points, self.lower), self.upper)  # against rounding
+        values = self.objective(
+            inside, rng if self.seed is None else np.random.default_rng(self.seed)
+        )
+        finite = np.isfinite(values)
+        if len(values) == 1 and not finite[0, 0]:
+            value = "NaN" if np.isnan(values[0, 0]) else values[0, 0]
+            point = self.objective.layout.to_user(inside)
+            self.failure = f"the objective returned {value} at the probe x = {point}"
+        return np.where(finite, values, np.nan)
+
+    def latest_failure(self) -> str | None:
+        return self.failure
 
 
 @dataclass(frozen=True)

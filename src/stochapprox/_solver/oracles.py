@@ -11,7 +11,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from stochapprox._arguments import Array, function, real_array
-from stochapprox._solver.summary import Summary
+from stochapprox._solver.records.summary import Summary
 
 _FLOAT = np.dtype(np.float64)
 

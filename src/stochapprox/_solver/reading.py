@@ -33,7 +33,8 @@ def read_trace(trace: int | bool) -> int:
     return int(trace) if isinstance(trace, bool) else whole_number("trace", trace, 0)
 
 
-def read_bounds(bounds: Any, layout: Layout) -> tuple[Array, Array]:
+def read_bounds(bounds: Any, start: Array, layout: Layout) -> tuple[Array, Array]:
+    _refuse_pairs(bounds, start)
     try:
         lower, upper = bounds
     except (TypeError, ValueError):
@@ -45,7 +46,7 @@ def read_bounds(bounds: Any, layout: Layout) -> tuple[Array, Array]:
     return lower, upper
 
 
-def refuse_pairs(bounds: Any, start: Array) -> None:
+def _refuse_pairs(bounds: Any, start: Array) -> None:
     """SciPy has a pair for each unknown. With two, that would pass for (lower, upper)."""
     try:
         pairs = np.array(bounds, float)  # None becomes NaN, which excludes nothing

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from stochapprox._arguments import Array, function, number, real_array
 from stochapprox._solver.oracles import BadReturnError, Configuration, Layout
-from stochapprox._solver.running_sums import in_range
+from stochapprox._solver.records.running_sums import in_range
 
 
 class Rule(Configuration, ABC):

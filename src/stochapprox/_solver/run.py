@@ -14,12 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from stochapprox._arguments import Array, function, number, whole_number
 from stochapprox._solver import report, status
-from stochapprox._solver.convergence import judge
-from stochapprox._solver.estimate import summarise
+from stochapprox._solver.inference.finding import Finding
 from stochapprox._solver.loop import Loop
 from stochapprox._solver.schedules import Listed
 from stochapprox._solver.status import Status
 from stochapprox._solver.stopping import Callback, EarlyStop
+from stochapprox._solver.stored import plain, release_2
 
 
 class ConvergenceWarning(UserWarning):
@@ -49,16 +49,18 @@ class Run:
     Attributes
     ----------
     average : ndarray
-        The mean iterate after the burn-in, moved by a Newton step if the step size is automatic:
-        usually the best estimate of the root.
+        The estimate. For a root, that is the mean iterate after the burn-in, moved by a Newton
+        step if the step size is automatic.
     x : ndarray
         The last iterate.
     weighted_average, random_iterate : ndarray
         The weighted mean of all iterates before the last, x0 included, and one of them drawn in
         proportion to the same weights.
+    status : Status or ndarray of str
+        How the run ended.
     converged : bool or ndarray
-        Whether every coordinate showed that the oracle's mean is zero at `average`, and the
-        interval is within the tolerance if there was one.
+        Whether `average` passed its check, and the interval is within the tolerance if there was
+        one.
     diverged : bool or ndarray
         Whether they ran away, or in one of several replicates met NaN. Its answers are then NaN.
     message : str
@@ -76,22 +78,16 @@ class Run:
     trace : Trace or None
     """
 
-    skipped: Any = 0  # in a run that release 1 pickled
-
-    def __init__(self, loop: Loop, tolerance: Array | None) -> None:
+    def __init__(self, loop: Loop, finding: Finding) -> None:
         layout = loop.settings.layout
         history = loop.history
-        summary = summarise(loop)
-        statuses = judge(loop, summary)
-        if tolerance is not None:
-            statuses[~summary.meets(tolerance) & (statuses == Status.CONVERGED)] = Status.IMPRECISE
-            statuses[summary.too_skewed_to_select & (statuses == Status.CONVERGED)] = Status.SKEWED
+        statuses = finding.statuses
         self._loop = loop
-        self._summary = summary
+        self._finding = finding
         self._failed = status.diverged(statuses)
 
         self.replicates = layout.replicates
-        self.average = self._answer(summary.average)
+        self.average = self._answer(finding.average)
         self.x = self._answer(loop.x)
         self.weighted_average = self._answer(history.weighted_average())
         self.random_iterate = self._answer(history.random_stop.chosen)
@@ -111,7 +107,7 @@ class Run:
                 "that succeed."
             )
         self.steps = loop.step
-        self.burn_in = summary.burn_in
+        self.burn_in = finding.burn_in
         self.evaluations = loop.oracle.evaluations
         self.bits = loop.oracle.bits
         self.diagnostics = loop.oracle.diagnostics()
@@ -120,6 +116,18 @@ class Run:
             steps, evaluations, bits, x = map(np.array, zip(*history.trace, strict=True))
             self.trace = Trace(steps, evaluations, bits, x.reshape(-1, *layout.shape))
 
+    @property
+    def status(self) -> Any:
+        statuses = self._finding.statuses
+        return Status(statuses[0]) if self.replicates is None else statuses.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return plain.flatten(vars(self))
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        versioned = "version" in stored
+        vars(self).update(plain.rebuild(stored) if versioned else release_2.upgrade_run(stored))
+
     def _answer(self, rows: Array) -> Any:
         return self._loop.settings.layout.to_user(np.where(self._failed[:, None], np.nan, rows))
 
@@ -127,21 +135,19 @@ class Run:
         return bool(rows[0]) if self.replicates is None else rows.copy()
 
     def confidence_interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """Return (low, high) for each coordinate of the root, centred on `average`.
+        """Return (low, high) for each coordinate of the answer, centred on `average`.
 
-        It comes from the path of the iterates alone, by random scaling. It holds for a run that
-        converged, with an unbiased oracle and the default step size, or one that falls as k^−a
-        with ½ < a < 1. Where the field is curved, a constant step biases the average.
+        It holds for a run that converged. For a root it comes from the path of the iterates, by
+        random scaling, and needs an unbiased oracle and the default step size, or one that falls
+        as k^−a with ½ < a < 1. For a minimum of few unknowns it comes from a regression.
 
         References
         ----------
         S. Lee, Y. Liao, M. H. Seo and Y. Shin (2022), "Fast and Robust Online Inference with
         Stochastic Gradient Descent via Random Scaling", AAAI.
         """
-        half_width = self._summary.half_width(number("level", level, "(0, 1)"))
-        if self._summary.count < 2:
-            half_width = half_width + np.inf
-        average = self._summary.average
+        half_width = self._finding.half_width(number("level", level, "(0, 1)"))
+        average = self._finding.average
         return self._answer(average - half_width), self._answer(average + half_width)
 
     def resume(
@@ -204,10 +210,10 @@ def run_for(
     try:
         loop.advance(steps, None if limit is None and callback is None else stop)
     except (Exception, KeyboardInterrupt) as error:
-        _attach_run(error, loop, limit)
+        _attach_run(error, loop, stop)
         raise
     loop.rng = copy.deepcopy(loop.rng)  # the user may draw from a generator that they passed
-    run = Run(loop, limit)
+    run = Run(loop, stop.finding(loop))
     # A plan aims at its own precision, and not at convergence.
     fell_short = np.any(run.diverged) if planned else not np.all(run.converged)
     if fell_short and not stop.by_callback:
@@ -219,21 +225,22 @@ class _RunSoFar(Run):
     """It travels with an exception, which a worker process must still be able to pickle."""
 
     def __reduce__(self) -> Any:
+        state = self.__getstate__()
         try:
-            pickle.dumps(vars(self))
+            pickle.dumps(state)
         except Exception:  # its oracle may be a lambda. The exception then arrives without it
             return type(None), ()
-        return object.__new__, (Run,), vars(self)
+        return object.__new__, (Run,), state
 
     def __deepcopy__(self, _memo: object) -> Run:
         return self  # a run never changes
 
 
-def _attach_run(error: BaseException, loop: Loop, tolerance: Array | None) -> None:
+def _attach_run(error: BaseException, loop: Loop, stop: EarlyStop) -> None:
     """The exception keeps its own type, for the handlers that the user's program has."""
     loop.rng = copy.deepcopy(loop.rng)
     whole = loop.step > 0 and loop.between_steps
-    vars(error)["run"] = _RunSoFar(loop, tolerance) if whole else None
+    vars(error)["run"] = _RunSoFar(loop, stop.finding(loop)) if whole else None
     if whole:
         error.add_note(
             f"This exception's `run` attribute holds the {loop.step:,} steps so far, and its "

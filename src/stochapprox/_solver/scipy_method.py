@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from stochapprox._arguments import Array, whole_number
-from stochapprox._solver.perturbation import STEP_COST, SURVEY_COST
 from stochapprox._solver.run import ConvergenceWarning, Run
+from stochapprox._solver.search.perturbation import STEP_COST, SURVEY_COST
 
 # SciPy passes these to every custom method.
 ARGUMENTS = {"args", "jac", "hess", "hessp", "constraints"}

@@ -79,7 +79,8 @@ def solve(
         oracle and in the results, and the oracle must draw separate noise for each row.
     seed : int, SeedSequence or Generator, optional
     bounds : (lower, upper), optional
-        Clip every iterate. Each is a number, an array that broadcasts to x0, or None.
+        Clip every iterate. Each is a number, an array that broadcasts to x0, or None. SciPy's
+        pair for each unknown is refused.
     project : callable, optional
         ``project(x)`` returns the nearest allowed point. It is applied to every iterate.
     tolerance : float or array_like, optional
@@ -168,7 +169,7 @@ def solve(
         schedule=None if step_size is None else as_schedule(step_size),
         weights=None if weights is None else as_schedule(weights, "weights"),
         burn_in=None if burn_in is None else int(burn_in),
-        bounds=None if bounds is None else read_bounds(bounds, layout),
+        bounds=None if bounds is None else read_bounds(bounds, start, layout),
         project=project,
         skips_failures=bool(skip_failures),
         trace_every=read_trace(trace),

@@ -1,89 +1,96 @@
-"""How a replicate can end, and what the user is told to try."""
+"""How a run can end, and what the user is told to try."""
 
-from enum import IntEnum, auto
+from enum import StrEnum, auto
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 
-class Status(IntEnum):
-    """Pickled runs hold these numbers, so a new one goes at the end."""
+class Status(StrEnum):
+    """How a run ended. Each member equals its name in lower case, such as ``"converged"``.
 
-    CONVERGED = 0
+    Attributes
+    ----------
+    CONVERGED
+        The estimate passed every test, and its interval can be trusted.
+    IMPRECISE
+        It did, but the interval does not meet the tolerance.
+    HEAVY_TAILED
+        Rare large values may be missing from the draws, and so from the interval.
+    CURVED
+        The function is too far from a line, or a minimum from a parabola, around the estimate.
+    TOO_MANY_UNKNOWNS
+        Each one settled, but there are too many to rule out a flat combination of them.
+    TOO_SHORT
+        There are too few draws for the tests.
+    FLAT
+        In some direction, nothing was seen to pull x back.
+    MOVING
+        The draws point to an answer elsewhere.
+    AT_A_BOUND
+        They point beyond the bounds, or in `minimize` too near one to tell.
+    UNDEFINED, OVERSHOT, REPELLED
+        It diverged: by meeting NaN, by steps that were too long, or by being pushed away.
+
+    Examples
+    --------
+    >>> import stochapprox as sa
+    >>> sa.solve(lambda x, rng: 3 - x + rng.normal(), 0, 2000, seed=0).status == sa.Status.CONVERGED
+    True
+    """
+
+    # In order of severity.
+    CONVERGED = auto()
     IMPRECISE = auto()
-    WANDERING = auto()
-    DRIFTING = auto()
-    OFF_ROOT = auto()
-    HELD = auto()
+    HEAVY_TAILED = auto()
+    CURVED = auto()
+    TOO_MANY_UNKNOWNS = auto()
+    TOO_SHORT = auto()
+    FLAT = auto()
+    MOVING = auto()
+    AT_A_BOUND = auto()
     UNDEFINED = auto()
     OVERSHOT = auto()
     REPELLED = auto()
-    CURVED = auto()
-    HEAVY_TAILED = auto()
-    SKEWED = auto()
-    REDUNDANT = auto()
-    BRIEF = auto()
-    ON_A_BOUND = auto()
-    SATURATED = auto()
-    SILENT = auto()
 
 
-Statuses = NDArray[np.int64]  # one for each replicate
+Statuses = NDArray[np.str_]  # one for each replicate
 
 _FLIP = "flip the oracle's sign, since x moves along its value"
-_MESSAGES = {  # in order of severity
+_MESSAGES = {
     Status.CONVERGED: "converged",
     Status.IMPRECISE: "did not reach the tolerance: take more steps",
-    Status.SKEWED: (
-        "has noise too skewed to vouch for a tolerance, since its narrowest intervals are those "
-        "that miss: take more steps, or a fixed number without a tolerance"
-    ),
     Status.HEAVY_TAILED: (
-        "met a value that outweighs all the others, so the interval cannot be trusted: take more "
-        "steps. The noise may have no mean, or x may have strayed to where the oracle explodes"
+        "met values too skewed to trust the interval, or to stop at a tolerance: take more steps. "
+        "The noise may have no mean, or x may have strayed to where the oracle explodes"
     ),
     Status.CURVED: (
-        "spread over a curved part of the field, so the oracle's mean is not zero at the average: "
-        "take more steps, or smaller ones"
+        "spread over a curved part of the field, so the oracle's mean may not be zero at the "
+        "average: take more steps, or smaller ones"
     ),
-    Status.REDUNDANT: (
-        "did not settle along some combination of the unknowns, so the interval cannot be trusted: "
-        "take more steps or larger ones. If that does not help, some unknowns nearly stand in for "
-        "others, and one should be fixed or they should be recombined"
+    Status.TOO_MANY_UNKNOWNS: (
+        "settled in every unknown, but has too many for its steps to show that no combination of "
+        "them is flat: take more steps, or with over 1000 unknowns, compare runs from different "
+        "starts"
     ),
-    Status.BRIEF: (
+    Status.TOO_SHORT: (
         "is too short to show that it has settled, which takes some hundreds of steps: until then "
         "the average is the best estimate so far, and its interval is only a guide"
     ),
-    Status.WANDERING: (
-        "did not settle, so the interval cannot be trusted: take more steps or larger ones. The "
-        "oracle may also be flat here, or have no root"
+    Status.FLAT: (
+        "did not settle, in some unknown or along some combination of the unknowns, so the "
+        "interval cannot be trusted: take more steps or larger ones. If that does not help, the "
+        "oracle is flat there. Some unknowns may stand in for others, a response may saturate at "
+        "its target, or a TD state may be never visited"
     ),
-    Status.DRIFTING: (
-        "kept moving one way: take more steps or larger ones. If that does not help, "
-        f"{_FLIP}; or else there is no root"
+    Status.MOVING: (
+        "ended where the oracle's mean is not zero: take more steps or larger ones. If that does "
+        f"not help, {_FLIP}; or else there is no root, or the rule is biased by this noise"
     ),
-    Status.OFF_ROOT: (
-        "settled where the oracle's mean is not zero: the steps may be too small to change x, or "
-        "the rule is biased by this noise. The plain rule is not"
-    ),
-    Status.SATURATED: (
-        "met only zeros of late, after values that did not fade, so nothing pulls x back: the "
-        "response may saturate at the target and never cross it. Aim a little short of its limit, "
-        "or if events are only rare, take more steps"
-    ),
-    Status.SILENT: (
-        "learned nothing about some unknown, whose answer therefore rests on its start: the oracle "
-        "gave only zeros for it, as for a TD state that is never visited, or is left for good. "
-        "Remove that unknown, or if it began at its root, start it elsewhere"
-    ),
-    Status.ON_A_BOUND: (
-        "ended against the bounds or the projection, with no evidence of a root there: the target "
-        "may be out of their reach. Widen them, or take more steps"
-    ),
-    Status.HELD: (
-        "ended against the bounds or the projection, where the oracle's mean is not zero. Unless "
-        f"that constrained point is the answer, widen them, or {_FLIP}"
+    Status.AT_A_BOUND: (
+        "ended against the bounds or the projection, with no evidence of a root there: unless that "
+        f"constrained point is the answer, widen them, take more steps, or {_FLIP}"
     ),
     Status.UNDEFINED: (
         "met NaN from the oracle: keep x where it is defined, with bounds=, or if it fails by "
@@ -93,29 +100,32 @@ _MESSAGES = {  # in order of severity
     Status.REPELLED: f"diverged, pushed away by the oracle: {_FLIP}; or else there is no root",
 }
 _WHEN_MINIMISING = {
-    Status.REDUNDANT: (
-        "did not settle along a narrow valley, so the interval cannot be trusted: allow more "
-        "evaluations. If that does not help, some unknowns nearly stand in for others"
+    Status.FLAT: (
+        "did not show that the function rises in every direction, so the interval cannot be "
+        "trusted: allow more evaluations. If that does not help, it is flat along some direction"
     ),
-    Status.WANDERING: (
-        "did not settle, so the interval cannot be trusted: allow more evaluations. The function "
-        "may also be flat along some direction, or have no minimum"
-    ),
-    Status.DRIFTING: (
-        "kept moving one way: allow more evaluations. If that does not help, there may be no "
+    Status.MOVING: (
+        "was still going downhill: allow more evaluations. If that does not help, there may be no "
         "minimum. For a maximum, return minus the function"
     ),
     Status.CURVED: (
-        "spread over a part of the function that is far from a parabola, so the average may be "
-        "biased: allow more evaluations. The minimum may also be a kink"
+        "ended where the function is far from a parabola, as in a valley that bends, so the "
+        "interval cannot be trusted: allow more evaluations"
     ),
-    Status.HELD: (
+    Status.AT_A_BOUND: (
         "ended too near a bound to tell whether the minimum is on it: allow more evaluations"
     ),
     Status.UNDEFINED: _MESSAGES[Status.UNDEFINED].replace("NaN from the oracle", "NaN or infinity"),
-    Status.SATURATED: "ended where the gradient is zero all around: the function is flat there",
     Status.REPELLED: "diverged: there is no minimum that way, or the gradient's sign is wrong",
 }
+
+
+def first_that_applies(
+    conditions: dict[Status, Any], otherwise: Any = Status.CONVERGED
+) -> Statuses:
+    """Each condition has a flag for each replicate."""
+    names = [status.value for status in conditions]
+    return np.select(np.broadcast_arrays(*conditions.values()), names, np.asarray(otherwise, str))
 
 
 def diverged(statuses: Statuses) -> NDArray[np.bool_]:
@@ -132,7 +142,7 @@ def describe(
     """A sentence for each status, the most severe first."""
     messages = _MESSAGES | _WHEN_MINIMISING if minimises else _MESSAGES
     sentences = []
-    for status in reversed(_MESSAGES):
+    for status in reversed(Status):
         members = statuses == status
         if not members.any():
             continue

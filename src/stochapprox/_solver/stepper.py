@@ -13,17 +13,18 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from stochapprox._arguments import Array, finite_array
-from stochapprox._solver import stepper_file
+from stochapprox._solver.inference.verdict import find
 from stochapprox._solver.loop import Loop
 from stochapprox._solver.memory_limit import check_memory
 from stochapprox._solver.oracles import Layout, OracleState, unmasked
-from stochapprox._solver.reading import read_bounds, read_start, refuse_pairs
+from stochapprox._solver.reading import read_bounds, read_start
+from stochapprox._solver.records.running_sums import LARGEST
 from stochapprox._solver.rules import Plain
 from stochapprox._solver.run import ConvergenceWarning, Run
-from stochapprox._solver.running_sums import LARGEST
 from stochapprox._solver.schedules import Listed, Schedule, as_schedule
 from stochapprox._solver.settings import RunSettings
-from stochapprox._solver.stepper_file import StepperRecord
+from stochapprox._solver.stored import plain, release_2, stepper_file
+from stochapprox._solver.stored.stepper_file import StepperRecord
 
 
 class Stepper:
@@ -68,12 +69,11 @@ class Stepper:
         start = read_start(x0, automatic=step_size is None)
         layout = Layout(start.shape, None)
         check_memory(layout, automatic=step_size is None)
-        refuse_pairs(bounds, start)
         settings = RunSettings(
             layout=layout,
             rule=Plain(),
             schedule=None if step_size is None else as_schedule(step_size),
-            bounds=None if bounds is None else read_bounds(bounds, layout),
+            bounds=None if bounds is None else read_bounds(bounds, start, layout),
             trace_every=1,
         )
         # The seed only chooses the result's `random_iterate`.
@@ -88,7 +88,7 @@ class Stepper:
     def ask(self) -> Any:
         """The point to evaluate next, of x0's shape. It stays the same until `tell`."""
         if self._loop.failures.count:
-            raise RuntimeError(Run(self._loop, None).message)
+            raise RuntimeError(Run(self._loop, find(self._loop)).message)
         return self._loop.settings.layout.to_user(self._loop.x)
 
     def tell(self, value: ArrayLike, *, x: ArrayLike | None = None) -> None:
@@ -141,13 +141,19 @@ class Stepper:
         """
         if not self.steps:
             raise ValueError("there is no result yet: ask for a point, and tell its value")
-        run = Run(copy.deepcopy(self._loop), None)
+        run = Run(copy.deepcopy(self._loop), find(self._loop))
         if not run.converged:
             warnings.warn(run.message, ConvergenceWarning, stacklevel=2)
         return run
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the settings, and every point and value, as JSON. A crash leaves the old file."""
+        """Write the settings, and every point and value, as JSON. A crash leaves the old file.
+
+        Raises
+        ------
+        FileExistsError
+            If the file holds a measurement that this stepper lacks, as when another one saved it.
+        """
         settings = self._loop.settings
         record = StepperRecord(
             x0=self._loop.x0.reshape(settings.layout.shape),
@@ -170,6 +176,14 @@ class Stepper:
                 stepper.tell(value.reshape(shape), x=point.reshape(shape))
             stepper._loop.x = stepper._read("the next point", record.next_point.reshape(shape))
         return stepper
+
+    def __getstate__(self) -> dict[str, Any]:
+        return plain.flatten(vars(self))
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(plain.rebuild(stored) if "version" in stored else stored)
+        if "version" not in stored:
+            release_2.upgrade_loop(self._loop)
 
     def __repr__(self) -> str:
         x = self._loop.settings.layout.to_user(self._loop.visible_x())

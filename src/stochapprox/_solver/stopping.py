@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stochapprox._arguments import Array
-from stochapprox._solver.convergence import judge
-from stochapprox._solver.estimate import summarise
+from stochapprox._solver.inference.finding import Finding
+from stochapprox._solver.inference.verdict import find
 from stochapprox._solver.loop import Loop
 from stochapprox._solver.status import Status
 
@@ -16,6 +16,7 @@ Callback = Callable[[int, Any], object]
 
 _FIRST_CHECK = 256  # the automatic step size is still searching before that
 _CHECKS_PER_DOUBLING = 8
+_TOLERANCE_LEVEL = 0.95  # of the interval that a tolerance limits
 
 
 @dataclass
@@ -23,7 +24,7 @@ class EarlyStop:
     tolerance: Array | None
     callback: Callback | None
     by_callback: bool = False
-    scalings: list[Array] = field(default_factory=list)  # at the latest checks
+    spreads: list[Array] = field(default_factory=list)  # times √steps, at the latest checks
 
     def __call__(self, loop: Loop) -> bool:
         if self.callback is not None:
@@ -37,13 +38,22 @@ class EarlyStop:
             return False
         if loop.step <= (loop.settings.burn_in or 0):
             return False
-        summary = summarise(loop)
-        # The interval's width is noisy, and stopping at a lucky moment would spoil its coverage.
-        # So the largest spread seen during the latest doubling must suffice.
-        self.scalings = [*self.scalings[-_CHECKS_PER_DOUBLING:], summary.scaling]
-        if len(self.scalings) <= _CHECKS_PER_DOUBLING:
-            return False
-        widest = replace(summary, scaling=np.max(self.scalings, axis=0))
-        precise = widest.meets(self.tolerance) & ~summary.too_skewed_to_select
-        done = precise & (judge(loop, summary) == Status.CONVERGED)
-        return bool((done | loop.failures.failed).all())
+        finding = find(loop, selects=True)
+        self.spreads = [*self.spreads[-_CHECKS_PER_DOUBLING:], finding.spread * loop.step**0.5]
+        done = self._held_to_tolerance(finding, loop.step).statuses == Status.CONVERGED
+        return len(self.spreads) > _CHECKS_PER_DOUBLING and bool(
+            (done | loop.failures.failed).all()
+        )
+
+    def finding(self, loop: Loop) -> Finding:
+        if self.tolerance is None:
+            return find(loop)
+        return self._held_to_tolerance(find(loop, selects=True), loop.step)
+
+    def _held_to_tolerance(self, finding: Finding, step: int) -> Finding:
+        """The interval's width is noisy, and one that was chosen for being narrow would miss too
+        often. So it takes the largest spread seen during the latest doubling."""
+        spreads = [finding.spread, *(spread / step**0.5 for spread in self.spreads)]
+        finding = replace(finding, spread=np.max(spreads, axis=0))
+        met = (finding.half_width(_TOLERANCE_LEVEL) <= self.tolerance).all(axis=1)
+        return finding.unless(~met, Status.IMPRECISE)

@@ -5,8 +5,8 @@ from numpy.random import Generator
 from stochapprox._arguments import Array
 from stochapprox._solver.loop import Loop
 from stochapprox._solver.oracles import Layout, OracleState
+from stochapprox._solver.records.running_sums import LARGEST
 from stochapprox._solver.rules import Plain
-from stochapprox._solver.running_sums import LARGEST
 from stochapprox._solver.schedules import Schedule
 from stochapprox._solver.settings import RunSettings
 from stochapprox.em._overflow import OVERFLOW

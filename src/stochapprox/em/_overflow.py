@@ -3,7 +3,7 @@
 import numpy as np
 
 from stochapprox._arguments import Array
-from stochapprox._solver.running_sums import LARGEST
+from stochapprox._solver.records.running_sums import LARGEST
 
 OVERFLOW = "the sufficient statistics overflowed: look for extreme values in the data"
 

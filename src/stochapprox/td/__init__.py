@@ -20,8 +20,8 @@ from stochapprox._arguments import Array, finite_array, number, whole_number
 from stochapprox._solver import oracles
 from stochapprox._solver.finite_sums import Indices, MiniBatch
 from stochapprox._solver.oracles import Layout, OracleState, StatefulOracle
+from stochapprox._solver.records.summary import Summary
 from stochapprox._solver.schedules import Polynomial, Schedule
-from stochapprox._solver.summary import Summary
 from stochapprox.td._features import (
     MAX_SIDE,
     check_solution_size,

@@ -61,8 +61,21 @@ def write(record: StepperRecord, path: Path) -> None:
     text = to_checked_json(content)
     if path.is_dir():
         raise IsADirectoryError(f"cannot save {path}: it is a folder")
+    _refuse_to_lose(path, content["steps"])
     with replacing(path) as file:
         file.write(text + b"\n")
+
+
+def _refuse_to_lose(path: Path, steps: Any) -> None:
+    try:
+        saved = list(json.loads(path.read_bytes())["steps"])
+    except (OSError, ValueError, TypeError, KeyError):  # there are no measurements to read
+        return
+    if saved != steps[: len(saved)]:
+        raise FileExistsError(
+            f"{path} holds measurements that this stepper lacks, and saving would lose them: load "
+            "it and tell it the new values, or save under another name"
+        )
 
 
 def _described(schedule: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A run's estimate of the root."""
+"""The estimate that a run's path gives."""
 
 from dataclasses import replace
 
@@ -6,10 +6,11 @@ import numpy as np
 
 from stochapprox._arguments import Array
 from stochapprox._solver.constraints import constrain_step
-from stochapprox._solver.local_fit import LocalFit
+from stochapprox._solver.inference.finding import standard_errors
 from stochapprox._solver.loop import Loop
-from stochapprox._solver.running_sums import Stretch
-from stochapprox._solver.summary import MAX_STANDARD_ERRORS, Summary
+from stochapprox._solver.records.running_sums import Stretch
+from stochapprox._solver.records.summary import Summary
+from stochapprox._solver.search.local_fit import LocalFit
 
 # V/n, at which the 95% interval reaches 2.7 standard errors, as random scaling's does in the mean
 # square. Points that follow their own noise overstate the slope, so the usual 2 are too few.
@@ -21,13 +22,12 @@ _LEAST_MAGNIFICATION = 5  # below it, the estimate of the bias would be mostly n
 
 
 def summarise(loop: Loop) -> Summary:
-    with np.errstate(all="ignore"):  # a coordinate that never moved has no statistics
-        summary = loop.history.sums.summary(loop.step)
-        if loop.tuner is not None:
-            summary = _aimed(summary, loop, loop.tuner.local_fit)
-        summary = loop.oracle.refine(summary)
-        if loop.settings.minimises and loop.settings.bounds is not None:
-            summary = _pressed_to_bounds(summary, loop.tuner is not None, *loop.settings.bounds)
+    summary = loop.history.sums.summary(loop.step)
+    if loop.tuner is not None:
+        summary = _aimed(summary, loop, loop.tuner.local_fit)
+    summary = loop.oracle.refine(summary)
+    if loop.settings.minimises and loop.settings.bounds is not None:
+        summary = _pressed(summary, loop.tuner is not None, *loop.settings.bounds)
     return summary
 
 
@@ -47,21 +47,23 @@ def _aimed(summary: Summary, loop: Loop, fit: LocalFit | None) -> Summary:
         bias = np.hypot(newton_error, np.minimum(curvature, _MOST_BIAS * np.sqrt(summary.variance)))
         summary = replace(summary, bias=bias + _ROUNDING * np.spacing(abs(root)))
     if loop.settings.constrained:
-        root = constrain_step(loop.x, root, loop.settings)
+        aimed, root = root, constrain_step(loop.x, root, loop.settings)
+        if not loop.settings.minimises:  # the root may lie just beyond, where the steps aimed
+            summary = replace(summary, lag=abs(aimed - root))
     return replace(summary, average=root)
 
 
-def _pressed_to_bounds(summary: Summary, by_gradient: bool, lower: Array, upper: Array) -> Summary:
+def _pressed(summary: Summary, by_gradient: bool, lower: Array, upper: Array) -> Summary:
     """A coordinate that stays by a bound, and is clearly pushed through it, ends on it.
 
     Probes are too wide to show that, so without a gradient only the oracle's pins decide.
     """
-    mean_x = np.asarray(summary.mean_x)
+    mean_x = summary.mean_x
     bound = np.where(summary.mean_value > 0, upper, lower)
     offset = abs(mean_x - bound)
     spread = np.sqrt(summary.variance)
     near = offset <= 2 * spread + 4 * np.spacing(abs(mean_x))
-    pushed = by_gradient & (abs(summary.mean_score) > MAX_STANDARD_ERRORS)
+    pushed = by_gradient & (abs(summary.mean_score) > standard_errors(2 * len(lower)))
     # Steep walls push hard on the mean iterate, even where the gradient at the bound points inward.
     through = (summary.mean_aim - bound) * summary.mean_value >= 0
     pressed = (near & pushed & through) | (lower == upper)

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from stochapprox._arguments import Array
+from stochapprox._solver.search.scales import scales_of
 
-_FIRST_MOVE = 0.1  # as a share of x0, or of the width of the bounds
+_FIRST_MOVE = 0.1  # of the scale
 _TOWARDS_ZERO = 0.7  # the most of the way there that one move goes,
 _NEAR_ZERO = 0.03  # until x is this share of x0
 _EXPANSION = 2.0  # of the moves, until the values have had both signs and show a slope
@@ -49,11 +50,9 @@ class LocalFit:
         self.values = np.zeros_like(self.x)
         self.count = 0
         self.slowed = np.zeros(x0.shape, bool)  # whether the search has lately been wary of zero
-        scale = np.where(abs(x0) > 1e-14, abs(x0), 1.0)
-        if bounds is not None and np.isfinite(bounds).all():
-            scale = np.zeros_like(x0) + (bounds[1] - bounds[0])
-        self.reach = _FIRST_MOVE * scale
-        self.wary_of_zero = bounds is None
+        lower, upper = bounds or (np.full(1, -np.inf), np.full(1, np.inf))
+        self.reach = np.full_like(x0, _FIRST_MOVE * scales_of(x0[0], lower, upper)[0])
+        self.wary_of_zero = bool(lower[0] < 0 < upper[0])
 
     def add(self, x: Array, value: Array) -> None:
         self.x[:, self.count] = x[:, 0]

@@ -19,11 +19,12 @@ from numpy.typing import NDArray
 
 from stochapprox._arguments import Array
 from stochapprox._jit import jit
-from stochapprox._solver.gain_regression import MAX_GROWTH, coupled_gain, own_response
-from stochapprox._solver.local_fit import LocalFit
-from stochapprox._solver.moments import Moments
-from stochapprox._solver.newton_step import newton_step
-from stochapprox._solver.noise_memory import NoiseMemory
+from stochapprox._solver.search.gain_regression import MAX_GROWTH, coupled_gain, own_response
+from stochapprox._solver.search.local_fit import LocalFit
+from stochapprox._solver.search.moments import Moments
+from stochapprox._solver.search.newton_step import newton_step
+from stochapprox._solver.search.noise_memory import NoiseMemory
+from stochapprox._solver.search.scales import shows_scale
 from stochapprox._solver.settings import RunSettings
 
 MAX_MATRIX_UNKNOWNS = 20  # a larger matrix takes more than the default steps to learn
@@ -45,7 +46,7 @@ def target_rate(step: int, size: int, group_size: int) -> float:
     average in proportion to the rate. In the end it falls as step^−0.6, as averaging asks.
     """
     # A matrix takes more to learn. Without one, the slowest direction must still be seen to settle.
-    relaxations = max(40, 6 * size) if group_size == size else 30 * math.log(size) + 40
+    relaxations = max(44, 7 * size) if group_size == size else 30 * math.log(size) + 40
     wanted = relaxations * max(1 / step, float(step) ** -0.6 / 40)
     # Least squares on one row at a time is stable below 2/(size + 2).
     return min(wanted, 1.5 / math.sqrt(step), 1 / (group_size + 2))
@@ -79,8 +80,7 @@ class Tuner:
         self.coupled = np.zeros(0, np.int64)  # the replicates whose gain has left the diagonal
         self._gain_changed()
         self.growth_limit = np.full_like(x0, MAX_GROWTH)
-        # A start of zero, or zero but for rounding, tells nothing about the units.
-        self.reach = self._common(_FIRST_MOVE * np.where(abs(x0) > 1e-14, abs(x0), 1.0))
+        self.reach = self._common(_FIRST_MOVE * np.where(shows_scale(x0), abs(x0), 1.0))
         self.local_fit = LocalFit(x0, settings.bounds) if self.size == 1 else None
 
         self.window = Moments.empty(replicates, groups, self.group_size)

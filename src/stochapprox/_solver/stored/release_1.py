@@ -1,6 +1,6 @@
-"""Runs that release 1 pickled. `stochapprox._moved` points their old class names here.
+"""Runs that release 0.1 pickled. `stochapprox._moved` points their old class names here.
 
-Each class takes the attributes as they were stored, and turns into today's.
+Each class takes the attributes as they were stored, and turns into that of release 0.2.
 """
 
 from typing import Any
@@ -12,8 +12,8 @@ from stochapprox._solver.failures import Failures
 from stochapprox._solver.history import History
 from stochapprox._solver.loop import Loop
 from stochapprox._solver.rules import Momentum, Polyak, Rule
+from stochapprox._solver.search.tuning import Tuner
 from stochapprox._solver.settings import RunSettings
-from stochapprox._solver.tuning import Tuner
 
 
 class StoredRuleState:

@@ -10,20 +10,20 @@ J. C. Spall (1992), "Multivariate Stochastic Approximation Using a Simultaneous 
 Gradient Approximation", IEEE Transactions on Automatic Control 37(3).
 """
 
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
 
 from stochapprox._arguments import Array
-from stochapprox._solver.objective import Objective
-from stochapprox._solver.oracles import OracleState
-from stochapprox._solver.pinning import Flags, Pins
-from stochapprox._solver.probe_radii import ProbeRadii, Survey
-from stochapprox._solver.retreat import Retreat
-from stochapprox._solver.summary import Summary
-from stochapprox._solver.tail_averages import TailAverages
+from stochapprox._solver.box import Flags
+from stochapprox._solver.objective import Objective, ValuesState
+from stochapprox._solver.records.summary import Summary
+from stochapprox._solver.search.pinning import Pins
+from stochapprox._solver.search.probe_radii import ProbeRadii, Survey
+from stochapprox._solver.search.retreat import Retreat
+from stochapprox._solver.search.tail_averages import TailAverages
 
 STEP_COST = 2
 SURVEY_COST = 6  # further evaluations: two at x, two at twice the probe, and two along one axis
@@ -63,16 +63,11 @@ def _cost(step: int) -> int:
     return STEP_COST + SURVEY_COST * _surveys_in(step)
 
 
-class PerturbationState(OracleState):
-    pins: Pins | None = None
-    failure: str | None = None
-
+class PerturbationState(ValuesState):
     def __init__(
         self, objective: Objective, x0: Array, bounds: tuple[Array, Array], common_numbers: bool
     ) -> None:
-        self.objective = objective
-        self.lower, self.upper = bounds
-        self.common_numbers = common_numbers
+        super().__init__(objective, bounds, common_numbers)
         self.probes = ProbeRadii(x0, self.lower, self.upper)
         self.averages = TailAverages(x0)
         self.retreat = Retreat(x0)
@@ -86,20 +81,21 @@ class PerturbationState(OracleState):
     def draw(self, x: Array, rng: Generator) -> Array:
         """Nothing is learned from a step until all its evaluations have succeeded."""
         step = self.step + 1
-        evaluate = self._evaluator(rng)
+        self.new_seed(rng)
         signs = np.where(rng.random(x.shape) < 0.5, -1.0, 1.0)
         centre, probe, checks = self._fit_within_bounds(x, step)
         probe = probe * signs
-        above, below = evaluate(centre + probe), evaluate(centre - probe)
+        above, below = self.evaluate(centre + probe, rng), self.evaluate(centre - probe, rng)
         slope = (above - below) / 2
         survey = None
         if _surveys_in(step):
-            survey = self._survey(evaluate, centre, probe, signs, above, below)
+            survey = self._survey(rng, centre, probe, signs, above, below)
             slope = slope + 0 * (survey.noise + survey.cubic + survey.axis_rise)  # their NaN
         if self.redrawn(slope):
             return slope * signs
 
         self.step = step
+        self.retreat.latest = (above + below) / 2
         if self.pins is None:
             return self._move(x, slope, signs, survey, checks)
         shift = np.where(self.pins.pinned | checks, 0, np.clip(x, *self._inside(1)) - x)
@@ -121,7 +117,6 @@ class PerturbationState(OracleState):
         # Where others moved, they may have turned the slope, and the gap says little of the scale.
         radii = np.where(alone, pins.gap / 2, np.maximum(pins.gap / 2, self.probes.radii / 8))
         self.probes.keep_narrow(released, radii)
-        self.retreat.forget(changed)
         self.shift = np.where(caught | released, 0, self.shift)
         self.square_slope = np.where(changed, 0, self.square_slope)
 
@@ -143,8 +138,7 @@ class PerturbationState(OracleState):
         if step == 1:  # a start on a summit or a saddle has no slope to leave by
             length = np.where(length == 0, 0.1, length)
         move = -radii * signs * np.clip(length, -_LONGEST_MOVE, _LONGEST_MOVE)
-        # Common random numbers hide the noise by which the values of different steps differ.
-        if survey is None or self.common_numbers:
+        if survey is None:
             return move
         return np.where(self._retreats(survey, x), self.retreat.point - x, move)
 
@@ -152,6 +146,7 @@ class PerturbationState(OracleState):
         rows = self.retreat.needed(x, survey.values, self.probes)
         if rows.any():
             self.probes.narrow(rows, self.retreat.radii, self.retreat.rise)
+            self.averages.restart(rows, self.retreat.point)
             self.cuts = np.where(rows, 0, self.cuts)
             self.square_slope = np.where(rows, 0, self.square_slope)
         return rows
@@ -159,24 +154,6 @@ class PerturbationState(OracleState):
     def adjust(self, x: Array, proposed: Array, rng: Generator) -> Array:
         self.averages.add(self.step, np.clip(proposed, self.lower, self.upper))
         return proposed
-
-    def _evaluator(self, rng: Generator) -> Callable[[Array], Array]:
-        """With common random numbers, each evaluation of the step gets the same generator."""
-        seed = rng.integers(2**63) if self.common_numbers else None
-
-        def evaluate(points: Array) -> Array:
-            self.evaluations += 1
-            inside = np.clip(points, self.lower, self.upper)  # against rounding
-            values = self.objective(inside, rng if seed is None else np.random.default_rng(seed))
-            finite = np.isfinite(values)
-            if len(values) == 1 and not finite[0, 0]:
-                value = "NaN" if np.isnan(values[0, 0]) else values[0, 0]
-                point = self.objective.layout.to_user(inside)
-                self.failure = f"the objective returned {value} at the probe x = {point}"
-            # A difference of infinite values says nothing, so they fail as NaN does.
-            return np.where(finite, values, np.nan)
-
-        return evaluate
 
     def latest_failure(self) -> str | None:
         if self.failure and (self.probes.radii > _WIDENED * self.probes.first_radii).any():
@@ -204,19 +181,24 @@ class PerturbationState(OracleState):
 
     def _survey(
         self,
-        evaluate: Callable[[Array], Array],
+        rng: Generator,
         centre: Array,
         probe: Array,
         signs: Array,
         above: Array,
         below: Array,
     ) -> Survey:
-        first, second = evaluate(centre), evaluate(centre)
-        level = (first + second) / 2
+        evaluate = partial(self.evaluate, rng=rng)
+        first = evaluate(centre)
         far_above, far_below = evaluate(centre + 2 * probe), evaluate(centre - 2 * probe)
         axis = self.probes.surveys % centre.shape[1]
         along = np.zeros_like(probe)
         along[:, axis] = 2 * probe[:, axis]
+        on_the_axis = (evaluate(centre + along) + evaluate(centre - along)) / 2
+        # A shared seed would hide the noise by which the steps differ, and leave them undamped.
+        self.new_seed(rng)
+        second = evaluate(centre)
+        level = first if self.common_numbers else (first + second) / 2
         return Survey(
             signs=signs,
             free=probe != 0,
@@ -227,7 +209,7 @@ class PerturbationState(OracleState):
             far_slope=(far_above - far_below) / 2,
             cubic=((far_above - far_below) - 2 * (above - below)) / 12,
             axis=axis,
-            axis_rise=(evaluate(centre + along) + evaluate(centre - along)) / 2 - level,
+            axis_rise=on_the_axis - level,
         )
 
     def _learn(self, survey: Survey, x: Array) -> None:
@@ -248,13 +230,17 @@ class PerturbationState(OracleState):
     def _units(self) -> Array:
         return np.where((self.probes.radii > 0) & ~self._pinned, self.probes.radii, np.inf)
 
+    def confirmed(self, average: Array) -> Array:
+        """The answer of a run that has not converged."""
+        return np.where(self.retreat.is_safe(self.probes), average, self.retreat.point)
+
     def refine(self, summary: Summary) -> Summary:
         """An average that does not lag, and an interval that allows for the probes' bias."""
         probes, pinned = self.probes, self._pinned
         newton_step = summary.recent_value / self.damping
         negligible = np.minimum(_EXACT * probes.scales, _WITHIN * probes.radii)
         arrived = ((newton_step <= negligible) | pinned).all(axis=1, keepdims=True)
-        exact = arrived & (probes.noise == 0) & (probes.latest_far_rise > 0)
+        exact = arrived & (probes.latest_far_rise > 0)
         relaxations = np.where(pinned, np.nan, summary.relaxations)
         mixed = np.fmin.reduce(relaxations, axis=1, keepdims=True) > _MIXED
         only_noise = self.square_slope < _NOISY_SLOPE * probes.noise
@@ -274,8 +260,7 @@ class PerturbationState(OracleState):
         most = np.minimum(probes.radii, _MOST_BIAS * np.sqrt(summary.variance))
         too_wide = (_BIAS_MARGIN * bias > most) & (square_bias > _CLEAR_BIAS * chance)
         # Slopes far above the noise mean that x is bouncing between walls, and not settling.
-        if not self.common_numbers:
-            too_wide |= self.square_slope > _BOUNCING_SLOPE * probes.noise
+        too_wide |= self.square_slope > _BOUNCING_SLOPE * probes.noise
         bias = np.minimum(_BIAS_MARGIN * bias, probes.radii)
         bias = np.where(exact, _ROUNDING * np.spacing(abs(average)), bias)
         shifted = np.linalg.norm(self.shift / self._units, axis=1, keepdims=True) * probes.radii

@@ -7,11 +7,11 @@ be the identity, and G ← M⁻¹·G makes it so.
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stochapprox._arguments import Array
 from stochapprox._jit import jit
-from stochapprox._solver.moments import Moments
+from stochapprox._solver.box import Flags
+from stochapprox._solver.search.moments import Moments
 
 MAX_GROWTH = 4.0  # of a gain in one revision, as a fit says little beyond the ground that it covers
 _PRIOR_ERROR = 0.5  # how far from 1 the response is expected to be, before the fit
@@ -84,9 +84,9 @@ def _own_scatter(scatter: Array, gain: Array) -> Array:
 def coupled_gain(pool: Moments, gain: Array) -> Array:
     """The matrices `gain`, corrected for the coupling between coordinates that the pool shows.
 
-    A short random walk always seems to be pulled back in some direction. So the part of the
-    response that the coordinates' own regressions leave is put in units of its standard errors,
-    and only its singular values beyond chance are believed.
+    The part of the response that the coordinates' own regressions leave is put in units of its
+    standard errors, and its singular values are shrunk by what noise gives. Believing no more than
+    is certain would leave some directions slow, and those could neither settle nor be judged.
     """
     size = gain.shape[1]
     scatter = pool.scatter[:, 0]
@@ -102,51 +102,48 @@ def coupled_gain(pool: Moments, gain: Array) -> Array:
     x_root, whiten_x = _cholesky_and_inverse(xx + _ROUNDING * identity)
     explained = ux @ whiten_x.mT
     residual = uu - explained @ explained.mT
-    floor = (_ROUNDING**0.5 * uu + np.finfo(float).tiny ** 0.5) * identity
+    floor = (100 * _ROUNDING * uu + np.finfo(float).tiny ** 0.5) * identity
     noise_root, whiten_noise = _cholesky_and_inverse(
         (residual + floor) / pool.weight[:, None, None]
     )
     own = -np.diagonal(ux, axis1=1, axis2=2)[:, :, None]
     coupling = _finite(whiten_noise @ (-explained - own * x_root))
 
-    chance = 1.3 * np.sqrt(6 * size)  # a random walk's largest, and a margin for uneven noise
-    rows = np.flatnonzero(_may_exceed(coupling, chance) & (pool.weight >= _SAMPLES * size))
+    rows = np.flatnonzero(pool.weight >= _SAMPLES * size)
     left, strengths, right = np.linalg.svd(coupling[rows])
+    # Noise gives singular values of about √size, and a short random walk three times that.
+    chance = np.sqrt(size) * (1 + 2 * _SAMPLES * size / pool.weight[rows, None])
     believed = np.sqrt(np.maximum(strengths**2 - chance**2, 0))
     change = noise_root[rows] @ (left * believed[:, None]) @ right @ whiten_x[rows]
     response = _finite(own[rows] * identity + change)
     corrected = gain.copy()
-    shows = strengths[:, 0] > chance
-    rows = rows[shows]
-    corrected[rows] = spread[rows] * _inverted(response[shows], scaled_gain[rows], scatter[rows])
+    shows = believed[:, 0] > 0
+    corrected[rows] = spread[rows] * _inverted(response, shows, scaled_gain[rows], scatter[rows])
     return np.where(np.isfinite(corrected).all(axis=(1, 2), keepdims=True), corrected, gain)
 
 
-def _may_exceed(matrices: Array, limit: float) -> NDArray[np.bool_]:
-    """A cheap upper bound on the largest singular value, which spares most decompositions."""
-    gram = matrices @ matrices.mT / limit**2
-    return np.square(gram @ gram).sum(axis=(1, 2)) > 1
-
-
-def _inverted(response: Array, gain: Array, scatter: Array) -> Array:
-    """response⁻¹·gain, where that is safe."""
+def _inverted(response: Array, shows: Flags, gain: Array, scatter: Array) -> Array:
+    """response⁻¹·gain, where the response `shows` coupling and that is safe."""
     size = gain.shape[1]
     identity = np.eye(size)
     eigenvalues = np.linalg.eigvals(response)
     # A direction that shows no force yet has its gain raised by a limited factor.
-    flat = (abs(eigenvalues) < 1 / MAX_GROWTH).any(axis=1)
-    shift = np.where(flat, 1.5 / MAX_GROWTH, 0.0)
+    flat = abs(eigenvalues) < 1 / MAX_GROWTH
+    shift = np.where(flat.any(axis=1), 1.5 / MAX_GROWTH, 0.0)
     eigenvalues = eigenvalues + shift[:, None]
     # Inverting a field that repels would hide a wrong sign, and make maxima attract. One that
     # turns is inverted, so the line is drawn at 120°.
-    attracts = np.reshape(np.all(eigenvalues.real > -abs(eigenvalues) / 2, axis=1), (-1, 1, 1))
+    attracts = np.all(eigenvalues.real > -abs(eigenvalues) / 2, axis=1)
+    response = response + shift[:, None, None] * identity
     inverted = np.linalg.solve(
-        np.where(attracts, response + shift[:, None, None] * identity, identity), gain
+        np.where((attracts & shows)[:, None, None], response, identity), gain
     )
-    # Otherwise start afresh, from the diagonal gain that moves each coordinate no further.
+    # Otherwise start afresh, from the diagonal gain that moves each coordinate no further. So too
+    # where no direction shows a force, since a matrix could only turn x away from the value.
     value_sizes = np.sqrt(np.diagonal(scatter, axis1=1, axis2=2)[:, None, size:])
     diagonal = abs(gain * value_sizes).max(axis=2, keepdims=True) / value_sizes * identity
-    return np.where(attracts, inverted, diagonal / MAX_GROWTH)
+    afresh = np.where(np.reshape(flat.all(axis=1), (-1, 1, 1)), diagonal, inverted)
+    return np.where((shows & ~attracts)[:, None, None], diagonal / MAX_GROWTH, afresh)
 
 
 def _cholesky_and_inverse(matrices: Array) -> tuple[Array, Array]:

@@ -34,6 +34,12 @@ class TailAverages:
         self.square_moves += self.weights * (np.square(x - self.latest) - self.square_moves)
         self.latest = x
 
+    def restart(self, rows: Array, x: Array) -> None:
+        self.latest = np.where(rows, x, self.latest)
+        self.means = np.where(rows, x, self.means)
+        self.variances = np.where(rows, 0, self.variances)
+        self.square_moves = np.where(rows, 0, self.square_moves)
+
     def relaxations(self, units: Array) -> Array:
         """Within each average's span, with shape (averages, replicates, 1)."""
         moves = (self.square_moves / units**2).sum(axis=2, keepdims=True)

@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 
 from stochapprox._arguments import Array
 
-MOST_KEPT = 512  # moves. Then they are joined in pairs
-MAX_UNKNOWNS = 100  # with more, some combination of so few moves would look slow by chance
-_FEWEST = 100  # moves after the burn-in, and two for each unknown, for a verdict
+MAX_UNKNOWNS = 1000  # the moves' memory grows as their square, and a verdict's time as their cube
 _NEGLIGIBLE = 1e-8  # of a coordinate's square moves. A direction with less has no noise of its own
 _NUMBERS_AT_ONCE = 1 << 17  # which fit the cache
 
 
 class ThinnedPath:
-    def __init__(self, x0: Array) -> None:
+    def __init__(self, x0: Array, first: int = 0) -> None:
+        self.first = first  # the steps before x0
         self.spacing = 1
         self.moves: list[Array] = []  # each over `spacing` steps
         self.latest = x0
@@ -28,6 +27,11 @@ class ThinnedPath:
     @staticmethod
     def serves(size: int) -> bool:
         return 1 < size <= MAX_UNKNOWNS
+
+    @staticmethod
+    def most_kept(size: int) -> int:
+        """Moves, which are then joined in pairs. At least 3/8 of these follow the burn-in."""
+        return max(512, 6 * size)
 
     def add(self, x: Array, gains: Array | None) -> None:
         """Take the iterate of every `spacing`-th step.
@@ -40,19 +44,19 @@ class ThinnedPath:
             move = np.where(gains > 0, move / gains, 0.0)
         self.moves.append(move)
         self.latest = x
-        if len(self.moves) == MOST_KEPT:
+        if len(self.moves) >= self.most_kept(x.shape[1]):
             self.moves = list(map(np.add, self.moves[::2], self.moves[1::2]))
             self.spacing *= 2
 
     def fewest_relaxations(self, burn_in: int, judged: NDArray[np.bool_]) -> Array:
         """For each replicate, the least Σ(move)² ÷ (2·variance) of any mix of `judged` coordinates.
 
-        It is infinite where there is nothing to judge by.
+        It is NaN if there are too few moves to judge by.
         """
         replicates, size = judged.shape
-        kept = self.moves[math.ceil(burn_in / self.spacing) :]
-        fewest = np.full(replicates, np.inf)
-        if len(kept) < max(_FEWEST, 2 * size):
+        kept = self.moves[math.ceil(max(burn_in - self.first, 0) / self.spacing) :]
+        fewest = np.full(replicates, np.nan)
+        if len(kept) < 2 * size:
             return fewest
         at_once = max(_NUMBERS_AT_ONCE // (len(kept) * size), 1)
         for first in range(0, replicates, at_once):

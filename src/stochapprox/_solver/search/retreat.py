@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stochapprox._arguments import Array
-from stochapprox._solver.probe_radii import ProbeRadii
+from stochapprox._solver.search.probe_radii import ProbeRadii
 
 _NOISE_MARGIN = 5  # standard deviations
 _RISE_MARGIN = 4  # rises over a probe. Iterates that have settled stay within about one
@@ -22,9 +22,9 @@ class Retreat:
         self.level = np.full((len(x0), 1), np.inf)
         self.rise = np.zeros_like(self.level)
         self.radii = np.zeros_like(x0)
-
-    def forget(self, rows: NDArray[np.bool_]) -> None:
-        self.level = np.where(rows, np.inf, self.level)
+        self.used = np.zeros(self.level.shape, bool)  # whether the search has returned to it
+        self.first_level = self.level
+        self.latest = self.level  # the mean of f at the latest pair of probes
 
     def needed(
         self, x: Array, values: tuple[Array, Array], probes: ProbeRadii
@@ -34,10 +34,18 @@ class Retreat:
         margin = _NOISE_MARGIN * np.sqrt(probes.noise) + _RISE_MARGIN * self.rise
         climbed: NDArray[np.bool_] = low > self.level + margin
         lowest = high < self.level
+        self.first_level = np.where(np.isinf(self.level), high, self.first_level)
         self.point = np.where(lowest, x, self.point)
         self.rise = np.where(lowest, probes.rise, self.rise)
         self.radii = np.where(lowest, probes.radii, self.radii)
         self.level = np.where(lowest, high, self.level)
-        # It is measured afresh after a retreat, in case it was only a lucky draw.
-        self.level = np.where(climbed, np.inf, self.level)
+        # Each retreat to one point narrows the probes again, and allows for a luckier draw there.
+        self.radii = np.where(climbed & self.used, self.radii / 2, self.radii)
+        self.rise = np.where(climbed & self.used, self.rise / 4, self.rise)
+        self.level = self.level + climbed * np.sqrt(probes.noise)
+        self.used = (self.used | climbed) & ~lowest
         return climbed
+
+    def is_safe(self, probes: ProbeRadii) -> NDArray[np.bool_]:
+        """Whether even the latest probes were not clearly above the start."""
+        return self.latest <= self.first_level + _NOISE_MARGIN * np.sqrt(probes.noise)

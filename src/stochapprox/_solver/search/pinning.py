@@ -7,12 +7,9 @@ coordinate is released, with probes as narrow as the gap.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stochapprox._arguments import Array
-from stochapprox._solver.summary import MAX_STANDARD_ERRORS
-
-Flags = NDArray[np.bool_]
+from stochapprox._solver.box import Flags
 
 _CHECK_EVERY = 3  # steps, while other coordinates are free
 # Every third check spans this share of the gap, whose ends may be level on either side of a dip.
@@ -20,6 +17,7 @@ _INNER = 1 / 3
 _FEWEST = 5  # slopes, for a test
 _TO_PIN = 2.5  # standard errors. A pin proves nothing yet, so it may come early
 _TO_RELEASE = 3
+_TO_SHRINK = 4
 _FASTEST_SHRINKING = 8
 _HIDDEN = 16  # slopes. A gap that needs more to show its rise is as narrow as the noise allows
 _NARROWEST = 1e-7  # as a share of the bound's size, below which rounding spoils a difference
@@ -120,7 +118,7 @@ class Pins:
         (self.inner if self._is_inner(step) else self.outer).add(checked, slopes * self.inward)
         outer = self.outer.score
         released = np.minimum(outer, self.inner.score) < -_TO_RELEASE
-        rose = (outer > MAX_STANDARD_ERRORS) & ~released
+        rose = (outer > _TO_SHRINK) & ~released
         slow = self.outer.count > _HIDDEN
 
         near = (shift != 0) & ~self.pinned & ~checks
@@ -143,7 +141,7 @@ class Pins:
         # The radii changed during an approach, so its gap has still to be proven.
         self.proven = np.where(caught, np.inf, np.where(rose, self.gap, self.proven))
         self.resolved = np.where(rose, slow | (self.gap <= narrowest), self.resolved & ~caught)
-        shrinking = np.clip(outer / MAX_STANDARD_ERRORS, 2, _FASTEST_SHRINKING)
+        shrinking = np.clip(outer / _TO_SHRINK, 2, _FASTEST_SHRINKING)
         self.gap = np.where(rose, np.maximum(self.gap / shrinking, narrowest), self.gap)
         self.outer.forget(rose | released | blind)
         self.inner.forget(rose | released | blind)

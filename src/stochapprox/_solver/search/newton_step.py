@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stochapprox._arguments import Array
-from stochapprox._solver.noise_memory import BLOCK, SQUARES, TOTAL
+from stochapprox._solver.search.noise_memory import BLOCK, SQUARES, TOTAL
 
 
 def newton_step(

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from stochapprox._arguments import Array
+from stochapprox._solver.search.scales import scales_of
 
 _FIRST_RADIUS = 0.1  # as a share of a coordinate's scale
 _USUAL_RADIUS = 0.5  # the same, if no bias shows
 _WIDE_RADIUS = 0.8  # the same, while the curvature is not clear of the noise
 _NARROWEST = 1e-7  # as a share of |x|, below which rounding spoils a difference
 _CLEAR_CURVATURE = 1.5  # the rise along one radius, in the noise's standard deviations
-_SAME_UNITS = 30  # coordinates of x0 within this factor of their median are taken to share a unit
 _UNEVEN = 3  # coordinates whose rise is within this factor of the mean keep their radius
 _PATIENCE = 16  # surveys that show nothing, before the radii outgrow the scale of x0
 _SEARCH_GROWTH = 2.0  # in each survey after that
@@ -35,7 +35,7 @@ class Survey:
 
     signs: Array
     free: Array  # which coordinates were probed, and not held on a bound
-    values: tuple[Array, Array]  # two of f(x)
+    values: tuple[Array, Array]  # two of f(x), with independent noise
     noise: Array  # an estimate of its variance
     rise: Array
     far_rise: Array  # at 2p
@@ -60,7 +60,7 @@ class ProbeRadii:
     def __init__(self, x0: Array, lower: Array, upper: Array) -> None:
         self.size = x0.shape[1]
         self.ceiling = (upper - lower) / 4  # a survey reaches two radii to each side
-        self.scales = np.where(np.isfinite(self.ceiling), 2 * self.ceiling, _scales_of(x0))
+        self.scales = np.tile(scales_of(x0[0], lower, upper), (len(x0), 1))
         self.scales = np.where(self.scales > 0, self.scales, 1.0)
         self.radii = np.minimum(_FIRST_RADIUS * self.scales, self.ceiling)
         self.first_radii = self.radii.copy()
@@ -240,13 +240,3 @@ class ProbeRadii:
         self.bias_sum = self.bias_sum * share
         self.bias_weight = self.bias_weight * share
         self.bias_noise = self.bias_noise * share**2
-
-
-def _scales_of(x0: Array) -> Array:
-    """One for all coordinates, but for those that x0 shows to be in far other units."""
-    sizes = abs(x0[0])
-    known = sizes > 1e-14
-    typical = np.exp(np.median(np.log(sizes[known]))) if known.any() else 1.0
-    ratios = np.where(known, sizes / typical, 1.0)
-    apart = (ratios > _SAME_UNITS) | (ratios < 1 / _SAME_UNITS)
-    return np.tile(np.where(apart, sizes, typical), (len(x0), 1))

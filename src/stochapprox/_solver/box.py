@@ -1,0 +1,57 @@
+"""Newton's step within bounds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stochapprox._arguments import Array
+
+Flags = NDArray[np.bool_]
+_PIVOTS = 8  # changes of the pressed set. Two or three are usual
+_RIDGE = 1e-14  # keeps a singular replicate from stopping the others
+
+
+def times(matrices: Array, vectors: Array) -> Array:
+    """Each replicate's matrix times its vector."""
+    return (matrices @ vectors[..., None])[..., 0]
+
+
+def free_inverse(slope: Array, pressed: Flags) -> Array:
+    """The inverse of `slope` among the coordinates that are not pressed, and zero elsewhere."""
+    free = ~(pressed[:, :, None] | pressed[:, None, :])
+    identity = np.eye(slope.shape[1])
+    sizes = abs(np.where(free, slope, 0)).max(axis=2, keepdims=True)
+    sizes = np.where(sizes > 0, sizes, 1.0)
+    rows = np.where(free, slope / sizes + _RIDGE * identity, identity)
+    return np.where(free, np.linalg.inv(rows) / sizes.mT, 0)
+
+
+@dataclass(frozen=True)
+class BoxStep:
+    """Arrays have a leading axis for the replicates."""
+
+    move: Array
+    pressed: Flags  # the coordinates that end on a bound
+    force: Array  # what is left of the field there, which points outward
+    inverse: Array  # of the slope, among the others
+
+
+def newton_in_box(value: Array, slope: Array, lower: Array, upper: Array) -> BoxStep:
+    """Where value − slope·move is zero, or points through the bound that the move ends on.
+
+    This is the primal-dual active-set method. `lower` and `upper` limit the move.
+    """
+    fixed = lower == upper
+    at_lower, at_upper = fixed | ((lower >= 0) & (value < 0)), (upper <= 0) & (value > 0)
+    for _ in range(_PIVOTS):
+        pressed = at_lower | at_upper
+        move = np.where(at_lower, lower, np.where(at_upper, upper, 0))
+        inverse = free_inverse(slope, pressed)
+        move = move + times(inverse, value - times(slope, move))
+        force = value - times(slope, move)
+        at_lower = fixed | np.where(at_lower, force < 0, move < lower)
+        at_upper = ~fixed & np.where(at_upper, force > 0, move > upper)
+        if ((at_lower | at_upper) == pressed).all():
+            break
+    return BoxStep(np.clip(move, lower, upper), pressed, np.where(pressed, force, 0), inverse)

@@ -1,0 +1,1 @@
+"""What a run has shown: the estimate, its interval and the verdict."""

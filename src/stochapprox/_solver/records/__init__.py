@@ -1,0 +1,1 @@
+"""What a run remembers of its draws, in memory that does not grow with the steps."""

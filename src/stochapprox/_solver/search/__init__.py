@@ -1,0 +1,1 @@
+"""Where a run goes when the user gives no step size. It may be as adaptive as it likes."""

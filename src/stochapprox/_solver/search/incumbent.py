@@ -1,0 +1,67 @@
+"""The best point that fresh values have confirmed, which every new centre must stand up to."""
+
+import numpy as np
+
+from stochapprox._arguments import Array
+from stochapprox._solver.box import Flags
+
+# In standard errors. A false retreat costs more than a late promotion, and is tested as often.
+_CLEARLY_WORSE = 3
+_BETTER = 2
+_MEMORY = 0.8  # of the comparisons since the last promotion, in each round
+_NOISE_MEMORY = 0.92
+
+
+class Incumbent:
+    """Arrays have a row for each replicate.
+
+    Attributes
+    ----------
+    point : ndarray
+    noise : ndarray
+        The variance of repeated values at one point, which no misfit of a model inflates.
+    """
+
+    def __init__(self, x0: Array) -> None:
+        self.point = x0
+        zeros = np.zeros((len(x0), 1))
+        self.mean, self.count = zeros, zeros  # of its values
+        self.scatter, self.degrees = zeros, zeros
+        self.excess, self.excess_variance = zeros, zeros  # of the centres' values over its own
+
+    @property
+    def noise(self) -> Array:
+        return self.scatter / np.maximum(self.degrees, 1)
+
+    def challenge(
+        self, centre: Array, means: Array, scatters: Array, count: int, paired_noise: Array
+    ) -> Flags:
+        """Take `count` values at the centre and at the point. Return where the centre is worse.
+
+        `means` and `scatters` have a column for each. The variance of a difference is at most
+        `paired_noise`, which common random numbers can make far less than the noise.
+        """
+        theirs, own = means[:, :1], means[:, 1:]
+        same = (centre == self.point).all(axis=1, keepdims=True)
+        between = (own - self.mean) ** 2 * count * self.count / (count + self.count)
+        between += same * (theirs - own) ** 2 * count / 2
+        self.scatter = _NOISE_MEMORY * self.scatter + scatters.sum(axis=1, keepdims=True) + between
+        self.degrees = _NOISE_MEMORY * self.degrees + 2 * (count - 1) + (self.count > 0) + same
+        self.mean = self.mean + (own - self.mean) * count / (self.count + count)
+        self.count = self.count + count
+
+        # Student's tails, roughly, while the noise is known from few values.
+        variance = np.fmin(2 * self.noise, paired_noise) * (1 + 2 / self.degrees) * count
+        excess = np.where(same, 0, theirs - own) * count
+        self.excess = _MEMORY * self.excess + excess
+        self.excess_variance = _MEMORY**2 * self.excess_variance + variance
+        latest, lately = excess / np.sqrt(variance), self.excess / np.sqrt(self.excess_variance)
+        worse: Flags = np.fmax(latest, lately) > _CLEARLY_WORSE
+        better = ~worse & (np.fmin(latest, lately) < -_BETTER)
+
+        self.point = np.where(better, centre, self.point)
+        self.mean = np.where(better, theirs, self.mean)
+        self.count = np.where(better, count, self.count)
+        self.excess = np.where(worse | better, 0, self.excess)
+        self.excess_variance = np.where(worse | better, 0, self.excess_variance)
+        return worse

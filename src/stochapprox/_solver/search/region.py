@@ -1,0 +1,220 @@
+"""The trust region: an ellipsoid that holds the probes and limits the step.
+
+Its shape follows the curvature, so that f rises alike all around it. Its size is the largest at
+which the model's remainder does no more harm to the slope than the noise does.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stochapprox._arguments import Array
+from stochapprox._solver.box import BoxStep, Flags, newton_in_box, times
+from stochapprox._solver.search.local_model import LocalModel
+from stochapprox._solver.search.probes import BEND, INNER, OUTER
+
+_LONGEST_STEP = 1.2  # radii
+_CAUTION = 1.5  # the step takes the curvature to be at least this many of its standard errors
+_GROWTH, _GROWTH_ON_THE_WAY = 1.2, 1.5  # of the size, at most, in one round
+_RESHAPING = 0.4  # the power of the curvature by which an axis shrinks, and its largest logarithm
+_ALLOWED_BIAS = 10  # standard errors of a plain slope. The fit removes it, and can just see it
+_ALLOWED_SHARE = 0.1  # of a slope that is far above the noise
+_MISFIT = 4  # times the pure noise, in variance
+_WIDER_NOISE = 7  # the outer pair's variance over the inner's, at which it is no more use
+_CLEAR_RISE = 120  # standard errors of a mean, at which the check can vouch for the curvature
+_WIDEST = 0.7  # of a coordinate's scale
+_ROOM = 0.8  # of the distance to a bound, where f is often steep
+_FURTHEST = 1e8  # times the scale
+_PRECISION = 1e-13  # of x
+_MOST_ELONGATED = 1e7
+
+
+def length(vectors: Array) -> Array:
+    return np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Region:
+    """The points centre + axes·u with |u| ≤ 1. The first two have a row for each replicate."""
+
+    centre: Array
+    axes: Array
+    scales: Array
+    lower: Array
+    upper: Array
+
+    @cached_property
+    def extents(self) -> Array:
+        """Along each coordinate."""
+        return length(self.axes)[..., 0]
+
+    @cached_property
+    def extents_to_radii(self) -> Array:
+        """Bounds are along the coordinates, so steps are solved in multiples of the extents."""
+        return np.linalg.inv(self.axes / self.extents[..., None])
+
+    @property
+    def to_radii(self) -> Array:
+        return self.extents_to_radii / self.extents[:, None]
+
+    @property
+    def sizes(self) -> Array:
+        return np.maximum(self.scales, abs(self.centre))
+
+    @property
+    def long_axis(self) -> Array:
+        """As a unit vector in radii."""
+        relative = self.axes / self.sizes[..., None]
+        return np.linalg.eigh(relative.mT @ relative)[1][..., -1]
+
+    @property
+    def shrinking(self) -> float:
+        """The most in one round. A model of more unknowns takes more rounds to learn again."""
+        return 0.6 ** min(1, (2 / len(self.scales)) ** 0.7)
+
+    def newton(self, gradient: Array, hessian: Array, held: Flags | bool = False) -> BoxStep:
+        """To the minimum within the bounds, in extents, of a quadratic that is given in radii."""
+        change = self.extents_to_radii
+        lower, upper = (
+            np.where(held, 0, (side - self.centre) / self.extents)
+            for side in (self.lower, self.upper)
+        )
+        return newton_in_box(
+            -times(change.mT, gradient), change.mT @ hessian @ change, lower, upper
+        )
+
+    def radii_of(self, step: BoxStep) -> Array:
+        return length(times(self.extents_to_radii, step.move))
+
+    def after(self, step: BoxStep) -> Array:
+        """Where it ends, which is exactly on a bound that it is pressed to."""
+        inside = np.clip(self.centre + step.move * self.extents, self.lower, self.upper)
+        return np.where(step.force == 0, inside, np.where(step.force < 0, self.lower, self.upper))
+
+
+class Reading:
+    """What a model says of its region, in radii. Columns have shape (replicates, 1).
+
+    Attributes
+    ----------
+    held_slope : ndarray
+        The rise over one extent, of each coordinate that the slope holds against a bound.
+    gradient : ndarray
+        Without those coordinates' part.
+    rise : ndarray
+        The mean that the curvature gives over one radius.
+    """
+
+    def __init__(self, region: Region, model: LocalModel) -> None:
+        terms, variances = model.regression.terms, model.variances
+        slopes = times(region.extents_to_radii.mT, model.gradient)
+        held = np.where(slopes > 0, region.centre <= region.lower, region.centre >= region.upper)
+        self.held_slope = np.where(held, abs(slopes), 0)
+        self.gradient = times(region.axes.mT, np.where(held, 0, slopes) / region.extents)
+        cornered = held.all(axis=1, keepdims=True)
+        self.slope = length(np.where(cornered, model.gradient, self.gradient))
+        self.curvatures, self.directions = np.linalg.eigh(model.hessian)
+        self.rise = abs(self.curvatures).mean(axis=1, keepdims=True) / 2
+        # Standard errors: of the mean curvature, and of any one.
+        self.mean_error = 2 * np.sqrt(abs(variances[:, terms.size, None]) / terms.size)
+        self.error = 2 * np.sqrt(
+            abs(variances[:, terms.curvature]).sum(1, keepdims=True) / terms.size
+        )
+        self.quartic = model.coefficients[:, terms.cubic.stop, None]
+        self.quartic_error = np.sqrt(abs(variances[:, terms.cubic.stop, None]))
+        self.sees_slope = self.slope**2 > 4 * variances[:, : terms.size].sum(axis=1, keepdims=True)
+        self.sees_rise = self.rise > 3 * self.mean_error
+
+    def with_curvatures(self, curvatures: Array) -> Array:
+        return self.directions * curvatures[:, None] @ self.directions.mT
+
+
+def next_region(
+    region: Region, model: LocalModel, pure_noise: Array, retreated: Flags, blind_growth: Array
+) -> Region:
+    """Where nothing but noise shows, the region may outgrow the scales by `blind_growth`."""
+    reading = Reading(region, model)
+    centre, cut_short = _step(region, model, reading)
+    on_the_way = cut_short & reading.sees_slope
+    growth = np.where(retreated, 1, np.where(on_the_way, _GROWTH_ON_THE_WAY, _GROWTH))
+    size = np.clip(_wanted_size(region, model, reading, pure_noise), region.shrinking, growth)
+    axes = region.axes @ _reshaping(region, reading) * size[..., None]
+
+    unknowns = len(region.scales)
+    error = np.sqrt(
+        unknowns * model.noise[:, BEND, None] / 4 / model.regression.draws[:, BEND, None]
+    )
+    faint_bowl = reading.sees_rise & (reading.rise < _CLEAR_RISE * error)
+    faint_bowl &= reading.quartic > -reading.rise / 10  # or wider probes would rise no further
+    widest = _WIDEST * unknowns**0.5 * region.sizes
+    room = _ROOM * np.minimum(centre - region.lower, region.upper - centre)
+    room = np.where(room > 0, room, np.inf)
+    blind = ~reading.sees_slope & ~reading.sees_rise
+    limit = np.minimum(widest * np.where(on_the_way | faint_bowl, 3, 1), room)
+    limit = np.where(blind, np.minimum(widest, room) * blind_growth, limit)
+    # One that is too wide comes back slowly, once there is something to see.
+    sees_anything = reading.sees_slope | (reading.rise > reading.mean_error)
+    kept = region.extents * np.where(sees_anything, np.where(room < widest, 0.9, 0.97), 1)
+    limit = np.minimum(np.maximum(limit, kept), (region.upper - region.lower) / 2)
+    extents = length(axes)[..., 0]
+    least = 100 * _PRECISION * np.maximum(abs(centre), region.scales / _FURTHEST)
+    axes *= (np.maximum(np.minimum(extents, limit), least) / extents)[..., None]
+    usable = np.isfinite(axes).all(axis=(1, 2)) & np.isfinite(centre).all(axis=1)
+    centre = np.where(usable[:, None], centre, region.centre)
+    axes = np.where(usable[:, None, None], axes, region.axes)
+    return Region(centre, axes, region.scales, region.lower, region.upper)
+
+
+def _step(region: Region, model: LocalModel, reading: Reading) -> tuple[Array, Flags]:
+    """Newton's, with each curvature raised until its direction's move stays in the region."""
+    slopes = times(reading.directions.mT, reading.gradient)
+    # A summit or a saddle has no slope to leave by, so its downward curvature stands in for one.
+    downward = np.maximum(-reading.curvatures - 2 * reading.error, 0)
+    extra = np.where(slopes < 0, -downward, downward)
+    curvatures = np.maximum(reading.curvatures, abs(slopes + extra) / _LONGEST_STEP)
+    curvatures = np.maximum(curvatures, _CAUTION * reading.mean_error)
+    gradient = model.gradient + times(reading.directions, extra)
+    step = region.newton(gradient, reading.with_curvatures(curvatures))
+    share = _LONGEST_STEP / region.radii_of(step)
+    whole = region.after(step)
+    centre = np.where(share < 1, region.centre + share * (whole - region.centre), whole)
+    return centre, 0.9 * share < 1
+
+
+def _wanted_size(region: Region, model: LocalModel, reading: Reading, pure_noise: Array) -> Array:
+    """As a multiple of today's."""
+    regression, unknowns = model.regression, len(region.scales)
+    outer, inner = model.noise[:, OUTER, None], model.noise[:, INNER, None]
+    information = (
+        regression.draws[:, OUTER, None] / outer + regression.draws[:, INNER, None] / inner / 4
+    )
+    slope_error = unknowns / np.sqrt(2 * information)
+    place = np.maximum(abs(region.centre), region.scales / 1000) / region.extents
+    rounding = _PRECISION * 2 * reading.rise * place.max(axis=1, keepdims=True)
+    harmless = np.maximum(_ALLOWED_SHARE * reading.slope, rounding)
+
+    bias = length(model.coefficients[:, regression.terms.cubic])
+    by_bias = np.maximum(_ALLOWED_BIAS * slope_error / unknowns**0.25, harmless) / bias
+    # What the terms leave out shows as noise that repeated values lack, or that the radius swells.
+    explained = pure_noise / regression.unit / regression.unit + regression.rounding
+    misfit = np.maximum(1 - _MISFIT * explained / outer, 0)
+    by_misfit = harmless / (slope_error * np.sqrt(misfit))
+    by_swelling = np.where(slope_error > rounding, _WIDER_NOISE * inner / outer, 1)
+    # Probes that reach past the rim of a basin, or up its walls, learn little of its floor.
+    bend = np.maximum(abs(reading.quartic) - 2 * reading.quartic_error, 0)
+    by_bend = (reading.rise + reading.slope + reading.error) / (2 * bend)
+    # The powers go half of the way, since the same probes will be read again in the next round.
+    return np.fmin(by_bias ** (1 / 6), np.fmin.reduce([by_misfit, by_swelling, by_bend]) ** (1 / 4))
+
+
+def _reshaping(region: Region, reading: Reading) -> Array:
+    """A matrix that keeps the volume. The slope against a bound counts as curvature."""
+    shape = region.axes / region.extents[..., None]
+    steepness = reading.with_curvatures(abs(reading.curvatures))
+    steepness += shape.mT * reading.held_slope[:, None] @ shape
+    sizes, directions = np.linalg.eigh(steepness)
+    logarithms = np.log(np.hypot(sizes, reading.error))
+    change = _RESHAPING * (logarithms.mean(axis=1, keepdims=True) - logarithms)
+    change *= abs(region.extents_to_radii).max(axis=(1, 2))[:, None] < _MOST_ELONGATED
+    return directions * np.exp(np.clip(change, -_RESHAPING, _RESHAPING))[:, None] @ directions.mT

@@ -1,0 +1,1 @@
+"""Runs and steppers in pickles and files, which every later release must open."""
