@@ -26,13 +26,13 @@ class Outcome:
 
 
 def outcome_of(run: sa.Run, root: np.ndarray | None) -> Outcome:
-    """Without a root, no interval covers."""
+    """`root` may have a row for each converged run. Without one, no interval covers."""
     low, high = np.array(run.confidence_interval(0.95))[:, run.converged]
     if root is None or not len(low):
         return Outcome(run.replicates, len(low), 0, np.nan)
     covered = ((low <= root) & (root <= high)).mean(axis=1).sum()
     half_widths = np.median(high - low, axis=0) / 2
-    noisy = half_widths[half_widths > 1e-9 * abs(root)]
+    noisy = half_widths[half_widths > 1e-9 * abs(np.atleast_2d(root)[0])]
     return Outcome(run.replicates, len(low), covered, gmean(noisy) if noisy.size else np.nan)
 
 

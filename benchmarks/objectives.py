@@ -89,6 +89,7 @@ FUNCTIONS = [
     *(exponential, absolute, log_cosh),
     *(ackley, griewank, zakharov),
 ]
+RIPPLED = ackley, griewank  # which have other local minima
 # Unknowns, evaluations, and the noise's standard deviation.
 CONDITIONS = [
     (2, 200, 0.1),

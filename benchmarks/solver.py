@@ -40,6 +40,19 @@ def speed() -> None:
         row(label, [f"{np.median(times['bare']) / steps * 1e6:.1f}", *ratios])
 
 
+def _bowl(x, rng):
+    return x @ x + rng.standard_normal()
+
+
+def minimize_speed() -> None:
+    budgets = 200, 2000, 20_000
+    header("µs an evaluation, by unknowns", [f"{budget:,}" for budget in budgets])
+    for size in (2, 10, 15, 30):
+        jobs = {each: partial(sa.minimize, _bowl, np.ones(size), each, seed=0) for each in budgets}
+        times = interleaved(jobs, 3)
+        row(str(size), [f"{np.median(times[each]) / each * 1e6:.0f}" for each in budgets])
+
+
 def _error_over_optimum(problem: Problem, run: sa.Run) -> float:
     """In the worst coordinate, over the replicates that did not diverge."""
     squares = np.square(run.average[~run.diverged] - problem.root).mean(axis=0)
@@ -58,4 +71,4 @@ def efficiency() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", sa.ConvergenceWarning)
-    print_chosen(__doc__, speed, efficiency)
+    print_chosen(__doc__, speed, minimize_speed, efficiency)

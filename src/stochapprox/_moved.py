@@ -18,11 +18,12 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
         f"_solver.{name}": (f"_solver.{folder}.{name}", {})
         for folder, names in {
             "records": "random_stop running_sums thinned_path",
-            "search": "local_fit moments noise_memory perturbation pinning probe_radii retreat "
+            "search": "local_fit moments noise_memory perturbation pinning probe_radii "
             "tail_averages tuning",
         }.items()
         for name in names.split()
     },
+    "_solver.retreat": ("_solver", {"Retreat": _TUNER}),
     "_solver.summary": ("_solver", {"Summary": "_solver.stored.release_2:StoredSummary"}),
     "compression._placements": (
         "compression._oracles",

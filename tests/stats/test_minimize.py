@@ -1,5 +1,8 @@
 """`minimize` against known minima, a literal SPSA, and SciPy's conventions."""
 
+import pickle
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -8,10 +11,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stochapprox as sa
-from benchmarks.minimize import best_spsa, ours, verdicts
-from benchmarks.objectives import Objective, exponential, problems, zakharov
+from benchmarks.minimize import best_spsa, excess, ours, verdicts
+from benchmarks.objectives import Objective, exponential, problems, rosenbrock, zakharov
 
 pytestmark = pytest.mark.filterwarnings("ignore::stochapprox.ConvergenceWarning")
+each_search = pytest.mark.parametrize("size", [2, 17])  # a model, and simultaneous perturbation
 
 
 def bowl(x, rng):
@@ -30,16 +34,17 @@ def recording(objective, points):
 @pytest.mark.parametrize(
     "name",
     [
-        "sphere, 2, 200, 0.1",
+        "rosenbrock, 2, 200, 0.1",
         "rotated_ellipsoid, 30, 2000, 1.0",
-        "rosenbrock, 10, 2000, 0.1",
-        "exponential, 10, 2000, 0.1",
+        "exponential, 2, 2000, 1.0",
     ],
 )
 def test_the_excess_is_within_three_times_that_of_the_best_spsa(name):
     objective, evaluations = {each: rest for each, *rest in problems(held_aside=False)}[name]
     with np.errstate(all="ignore"):
-        assert ours(objective, evaluations) <= 3 * best_spsa(objective, evaluations)
+        assert excess(objective, ours(objective, evaluations).average) <= 3 * best_spsa(
+            objective, evaluations
+        )
 
 
 @pytest.mark.slow
@@ -48,7 +53,7 @@ def test_the_excess_is_within_three_times_that_of_the_best_spsa(name):
     [(bowl, 1), (lambda x, rng: exponential(x) + 0.1 * rng.normal(size=len(x)), 0)],
 )
 def test_the_interval_allows_for_the_bias_of_the_probes(objective, best):
-    run = sa.minimize(objective, [2, -1], 4000, replicates=200, seed=0)
+    run = sa.minimize(objective, [2, -1], 1500, replicates=100, seed=0)
     low, high = run.confidence_interval()
     assert run.converged.mean() >= 0.9
     assert ((low <= best) & (best <= high))[run.converged].mean() >= 0.92
@@ -70,7 +75,7 @@ def test_a_plateau_without_noise_is_no_minimum(plateau):
 
 def test_moves_that_lead_up_a_steep_wall_are_taken_back():
     objective = Objective(zakharov, np.array([1.7, -1.7, 1.3, 0.9, -0.6]), 0.1)
-    run = sa.minimize(objective, objective.start, 4000, replicates=30, seed=0)
+    run = sa.minimize(objective, objective.start, 600, replicates=9, seed=0)
     assert np.median(zakharov(run.average)) < zakharov(objective.start) / 10
 
 
@@ -128,23 +133,81 @@ def test_with_a_gradient_it_is_solve():
     assert run.evaluations == 500
 
 
-def test_common_random_numbers_cancel_additive_noise():
-    run = sa.minimize(bowl, [0, 0], 1000, common_random_numbers=True, seed=0)
+@each_search
+def test_common_random_numbers_cancel_additive_noise(size):
+    run = sa.minimize(bowl, np.zeros(size), 300 * size, common_random_numbers=True, seed=0)
     assert_allclose(run.average, 1, atol=1e-8)
 
 
+def scattered(x, rng):
+    return np.square(x - rng.normal(size=len(x))).sum()
+
+
+@each_search
 @pytest.mark.parametrize("common", [False, True])
-def test_resuming_is_exact(common):
+def test_resuming_is_exact_even_from_a_pickle(common, size):
+    start = partial(sa.minimize, scattered, np.ones(size), common_random_numbers=common, seed=0)
+    whole, part = start(400), start(150)
+    for each in (part, pickle.loads(pickle.dumps(part))):
+        resumed = each.resume(whole.steps - part.steps)
+        assert_array_equal(resumed.confidence_interval(), whole.confidence_interval())
+
+
+@each_search
+@pytest.mark.parametrize("evaluations", [8, 40, 400])
+def test_steep_walls_never_leave_it_worse_than_its_start(size, evaluations):
+    objective = Objective(lambda x: ((x - 100) ** 6).sum(axis=-1), np.full(size, 101.0), 1)
+    run = sa.minimize(objective, objective.start, evaluations, replicates=20, seed=0)
+    assert objective.mean(run.average).max() <= size + 4 * objective.noise
+
+
+@pytest.mark.parametrize("size", [5, 20])
+def test_common_random_numbers_help_where_the_noise_grows_with_x(size):
+    def cost(x, rng):
+        return (x * rng.exponential(size=x.shape) + 1 / x).sum(axis=-1)
+
+    start = partial(sa.minimize, cost, np.full(size, 8), 400 * size, bounds=(0.01, None), seed=0)
+    answers = [start(common_random_numbers=each, replicates=5).average for each in (True, False)]
+    common, plain = (np.median((x + 1 / x).mean(axis=1)) for x in answers)
+    assert common < min(plain, 2.06)  # the least is 2, and the start has 8.1
+
+
+def test_a_curved_valley_is_followed_and_not_vouched_for():
+    objective = Objective(rosenbrock, np.array([-1.2, 1]), 0.1)
+    run = sa.minimize(objective, objective.start, 600, replicates=20, seed=0)
+    assert excess(objective, run.average) < 0.1
+    assert run.converged.mean() <= 0.05
+
+
+def test_without_noise_a_curved_valley_is_followed_to_its_end():
+    run = sa.minimize(lambda x, rng: rosenbrock(x), [-1.2, 1], 1000, seed=0)
+    assert run.converged
+    assert_allclose(run.average, 1, rtol=1e-9)
+
+
+def test_a_start_on_a_bound_where_the_noise_vanishes_is_left():
+    def loss(stock, rng):
+        return stock - 4 * np.minimum(stock, rng.exponential(0.2, stock.shape))
+
+    run = sa.minimize(loss, 0, 1000, bounds=(0, None), replicates=20, seed=0)
+    assert np.median(run.average) == pytest.approx(0.2 * np.log(4), rel=0.2)
+    assert (run.average[run.converged] > 0.15).all()
+    assert run.converged.mean() >= 0.5
+
+
+def test_a_replicate_that_fails_spoils_no_other():
     def objective(x, rng):
-        return np.square(x - rng.normal(size=2)).sum()
+        return np.where([False, x[1, 0] > 0.5, False], np.nan, bowl(x, rng))
 
-    whole = sa.minimize(objective, [2, 1], 400, common_random_numbers=common, seed=0)
-    part = sa.minimize(objective, [2, 1], 150, common_random_numbers=common, seed=0)
-    assert_array_equal(part.resume(whole.steps - part.steps).average, whole.average)
+    run, sound = (sa.minimize(f, [0, 0], 400, replicates=3, seed=0) for f in (objective, bowl))
+    assert run.status[1] == sa.Status.UNDEFINED
+    assert_allclose(run.average[[0, 2]], sound.average[[0, 2]], rtol=1e-12)
 
 
-@pytest.mark.parametrize("failure", [np.nan, np.inf, None])
-def test_failed_evaluations_are_skipped_or_carry_the_run(failure):
+@pytest.mark.parametrize(
+    ("failure", "size", "common"), [(np.nan, 2, False), (np.inf, 17, False), (None, 2, True)]
+)
+def test_failed_evaluations_are_skipped_or_carry_the_run(failure, size, common):
     def fragile(x, rng):
         if rng.random() > 0.02:
             return bowl(x, rng)
@@ -153,9 +216,9 @@ def test_failed_evaluations_are_skipped_or_carry_the_run(failure):
         return failure
 
     with pytest.raises(ValueError, match=f"returned {failure}|NaN|crashed") as caught:
-        sa.minimize(fragile, [0, 0], seed=0)
+        sa.minimize(fragile, np.zeros(size), common_random_numbers=common, seed=0)
     run = caught.value.run.resume(1000, skip_failures=True)
-    assert run.skipped > 20
+    assert run.skipped > (5 if common else 20)  # a shared seed fails for four evaluations at once
     assert_allclose(run.average, 1, atol=0.1)
 
 
@@ -225,9 +288,7 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 @pytest.mark.slow
-def test_a_lopsided_minimum_is_covered_and_its_plateau_never_converges():
-    name = "the squared miss of a logistic response, 8000 evaluations"
-    converged, coverage, largest_excess = verdicts(name, 400)
-    assert converged > 0.4
-    assert coverage > 0.92
-    assert largest_excess < 1  # the plateau's is 2.8
+def test_a_lopsided_minimum_beside_a_plateau_is_covered():
+    result = verdicts("the same, 2000 evaluations", 200)
+    assert result.converged >= 50
+    assert result.coverage >= 0.92

@@ -25,19 +25,26 @@ def bowl(x, rng=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "least_converged"),
+    "name",
     [
-        ("100/x + x in 1 to 10⁴", 0.8),
-        ("the same, 300 evaluations", 0),
-        ("the same in 1 to 10³", 0.5),
-        ("a parabola 0.3 inside 0 to 100", 0.8),
-        ("one of two on a bound", 0.7),
+        "100/x + x in 1 to 10⁴",
+        "the same, 300 evaluations",
+        "a parabola 0.3 inside 0 to 100",
+        "one of two on a bound",
     ],
 )
-def test_a_minimum_near_a_bound_is_told_from_one_on_it(name, least_converged):
-    converged, coverage, excess = verdicts(name, 100)
-    assert converged >= least_converged
-    assert not converged or (coverage >= 0.92 and excess < 0.2)
+def test_a_minimum_near_a_bound_is_told_from_one_on_it(name):
+    result = verdicts(name, 100)
+    assert result.converged >= 70
+    assert result.coverage >= 0.92
+
+
+@pytest.mark.parametrize("x0", [1, [1, 2], np.ones(20)])
+@pytest.mark.parametrize("start", [partial(sa.solve, noisy), partial(sa.minimize, bowl)])
+def test_a_wide_bound_changes_nothing(start, x0):
+    for wide, none in [((-1e10, 1e20), None), ((0, 1e6), (0, None))]:
+        runs = [start(np.add(x0, 3), 300, bounds=each, seed=0) for each in (wide, none)]
+        assert_array_equal(runs[0].confidence_interval(), runs[1].confidence_interval())
 
 
 def test_without_noise_a_bound_far_uphill_is_left():
@@ -76,14 +83,13 @@ def test_a_step_that_lands_on_the_root_converges(step_size):
     assert sa.solve(lambda x, rng: 2 - x, 0, 100, step_size=step_size).converged
 
 
-@pytest.mark.parametrize(("upper", "words"), [(25, "against the bounds"), (100, "too short")])
-def test_a_short_experiment_says_whether_it_is_stuck(upper, words):
+@pytest.mark.parametrize(("upper", "status"), [(25, "at_a_bound"), (100, "too_short")])
+def test_a_short_experiment_says_whether_it_is_stuck(upper, status):
     rng, stepper = np.random.default_rng(17), sa.Stepper(10.0, bounds=(0, upper))
     for _ in range(40):
         dose = round(stepper.ask(), 1)
         stepper.tell(60 - rng.normal(100 * dose / (20 + dose), 3), x=dose)
-    assert not stepper.result().converged
-    assert words in stepper.result().message
+    assert stepper.result().status == status
 
 
 @pytest.mark.parametrize(
@@ -109,14 +115,23 @@ def test_a_wild_start_leaves_no_absurd_interval():
         return rng.exponential(1 / (rate - 1)) - 2
 
     run = sa.solve(wait, 1 + 1e-6, 2000, bounds=(1 + 1e-9, 100), replicates=50, seed=0)
+    assert run.converged.sum() >= 25
     low, high = np.array(run.confidence_interval())[:, run.converged]
     assert (high - low < 10).all()
     assert np.mean((low < 1.5) & (high > 1.5)) >= 0.9
 
 
-@pytest.mark.parametrize("start", [partial(sa.minimize, bowl, evaluations=8), sa.Stepper])
+@pytest.mark.parametrize(
+    "start",
+    [partial(sa.solve, noisy, steps=8), partial(sa.minimize, bowl, evaluations=8), sa.Stepper],
+)
 def test_bounds_that_could_be_scipys_are_refused(start):
-    for bounds in [((0, 5), (2, 10)), [[0, 5], [2, 10]], np.array([[0, 5], [2, 10]])]:
+    for bounds in [
+        ((0, 5), (2, 10)),
+        [(0, 5), (2, 10)],
+        [[0, 5], [2, 10]],
+        np.array([[0, 5], [2, 10]]),
+    ]:
         with pytest.raises(ValueError, match=r"write bounds=\(\[0.0, 2.0\], \[5.0, 10.0\]\)"):
             start([1.0, 5], bounds=bounds)
     start([1.0, 5], bounds=([0.0, 2.0], [5.0, 10.0]))

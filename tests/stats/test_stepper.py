@@ -88,6 +88,19 @@ def test_a_refused_value_changes_nothing(arguments, message):
     assert_array_equal(*(told(each, 20, np.random.default_rng(1)).ask() for each in steppers))
 
 
+def test_a_save_never_loses_another_steppers_measurement(tmp_path):
+    path, rng = tmp_path / "shared.json", np.random.default_rng(0)
+    told(sa.Stepper(0), 3, rng).save(path)
+    first, second = (told(sa.Stepper.load(path), 1, rng) for _ in "ab")
+    first.save(path)
+    for other in (second, sa.Stepper(0)):
+        with pytest.raises(FileExistsError, match="measurements that this stepper lacks"):
+            other.save(path)
+    assert sa.Stepper.load(path).ask() == first.ask()
+    told(first, 1, rng).save(path)
+    assert sa.Stepper.load(path).steps == 5
+
+
 def test_what_cannot_be_done_is_named(tmp_path):
     with pytest.raises(ValueError, match="no result yet"):
         sa.Stepper(0).result()

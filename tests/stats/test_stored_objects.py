@@ -14,6 +14,8 @@ import stored_objects
 import stored_objects_2
 from stored_objects import ANSWERS, STUDY_MODELS, assert_same_answers, plain
 
+import stochapprox as sa
+
 STORED = Path(__file__).parent.with_name("stored")
 ENTRIES = pickle.loads(gzip.decompress((STORED / "objects-1.pickle.gz").read_bytes()))
 UNFITTED = ("unfitted mixture", "GaussianMixture")
@@ -26,12 +28,6 @@ def case(kind, name):
     return pytest.param(kind, name, marks=[pytest.mark.slow] if fits else [])
 
 
-# Release 1 called these converged after 250 steps, on fewer relaxation times than are now asked.
-VERDICTS_NOW_STRICTER = {
-    "BCOSRule m",
-    "Constant(step_size=0.1)",
-    "WarmupCosine(peak=0.2, steps=150, warmup_steps=10, final=0.01)",
-}
 RUNS = [name for kind, name in ENTRIES if kind == "run"]
 ORACLES = [name for kind, name in ENTRIES if kind == "oracle"]
 
@@ -42,11 +38,10 @@ def is_automatic(name):
 
 
 def assert_same_later_run(actual, expected, name):
-    if name in VERDICTS_NOW_STRICTER:
-        assert actual[0]["converged"] is False
-        expected = [expected[0] | {key: actual[0][key] for key in ("converged", "message")}]
-        actual = actual[:1]
-    assert_same_answers(actual, expected, name)
+    """Its numbers. The verdict on further steps is today's, which asks for more evidence."""
+    assert np.all(np.less_equal(actual[0]["converged"], expected[0]["converged"]))
+    verdict = {key: actual[0][key] for key in ("converged", "message")}
+    assert_same_answers(actual[:2], [expected[0] | verdict, expected[1]], name)
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -54,7 +49,8 @@ def test_a_pickled_run_opens_whole_and_goes_on(name):
     pickled, (answers, later_answers) = ENTRIES["run", name]
     opened = pickle.loads(pickled)
     stored_again = pickle.dumps(opened)
-    assert b"stochapprox.solver" not in stored_again
+    assert b"_solver.loop" not in stored_again
+    assert np.array_equal(opened.status == sa.Status.CONVERGED, opened.converged)
     now, later = plain(ANSWERS["run"](opened))
     assert_same_answers(now, answers)
     assert_same_answers(plain(ANSWERS["run"](pickle.loads(stored_again))), [now, later])
@@ -142,7 +138,7 @@ def test_the_same_calls_with_a_step_size_give_the_runs_that_they_gave():
     for name, run in stored_objects.runs():
         if not is_automatic(name):
             now, later = plain(ANSWERS["run"](run))
-            assert_same_answers(now, ENTRIES["run", name][1][0], name)
+            assert_same_later_run(now, ENTRIES["run", name][1][0], name)
             assert_same_later_run(later, ENTRIES["run", name][1][1], name)
 
 

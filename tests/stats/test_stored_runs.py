@@ -1,12 +1,14 @@
-"""Runs, steppers and fits that release 0.2 stored open whole, and go on."""
+"""Runs, steppers and fits that were stored since release 0.2 open whole, and go on."""
 
 import gzip
+import io
 import json
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
+import stored_runs_3
 from numpy.testing import assert_allclose
 from stored_objects import assert_same_answers, clusters, plain
 from stored_runs import LINES, STEP_SIZES, ode_model, shown
@@ -15,6 +17,7 @@ import stochapprox as sa
 
 STORED = Path(__file__).parent.with_name("stored")
 ENTRIES = pickle.loads(gzip.decompress((STORED / "runs-2.pickle.gz").read_bytes()))
+FORMAT_3 = pickle.loads(gzip.decompress((STORED / "runs-3.pickle.gz").read_bytes()))
 pytestmark = pytest.mark.filterwarnings("ignore::stochapprox.ConvergenceWarning")
 
 
@@ -34,6 +37,36 @@ def test_an_automatic_run_goes_on_to_the_true_solution(name):
     later = run.resume(1000)
     # The noise and the slope are at most 1, so this is four standard errors.
     assert abs(later.average - solution).max() < 4 / np.sqrt(later.steps - later.burn_in)
+
+
+@pytest.mark.parametrize("name", FORMAT_3["runs"])
+def test_a_run_of_format_3_opens_whole_and_goes_on(name):
+    pickled, then, later, has_a_step_size = FORMAT_3["runs"][name]
+    run = pickle.loads(pickled)
+    assert_same_answers(plain(stored_runs_3.answers(run)), then)
+    if has_a_step_size:
+        assert_same_answers(plain(run.resume(10).x), later)
+    else:
+        assert_allclose(run.resume(1000).average - later, 0, atol=0.15)
+
+
+def test_a_stepper_of_format_3_asks_for_what_it_asked():
+    pickled, asked = FORMAT_3["stepper"]
+    assert pickle.loads(pickled).ask().tolist() == asked
+
+
+def test_a_pickled_run_names_no_private_class_and_a_later_format_is_refused():
+    class Strict(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("stochapprox"):
+                public = (sa, sa.compression, sa.em, sa.td)
+                assert any(name in each.__all__ for each in public), name
+            return super().find_class(module, name)
+
+    for _, run, _ in stored_runs_3.runs():
+        assert Strict(io.BytesIO(pickle.dumps(run))).load().steps == run.steps
+    with pytest.raises(ValueError, match=r"format version 4.*upgrade"):
+        run.__setstate__(run.__getstate__() | {"version": 4})
 
 
 @pytest.mark.parametrize("name", STEP_SIZES)

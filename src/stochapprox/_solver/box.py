@@ -32,9 +32,8 @@ class BoxStep:
     """Arrays have a leading axis for the replicates."""
 
     move: Array
-    pressed: Flags  # the coordinates that end on a bound
-    force: Array  # what is left of the field there, which points outward
-    inverse: Array  # of the slope, among the others
+    force: Array  # what is left of the field, where it presses a coordinate to its bound
+    inverse: Array  # of the slope, among the other coordinates
 
 
 def newton_in_box(value: Array, slope: Array, lower: Array, upper: Array) -> BoxStep:
@@ -50,8 +49,9 @@ def newton_in_box(value: Array, slope: Array, lower: Array, upper: Array) -> Box
         inverse = free_inverse(slope, pressed)
         move = move + times(inverse, value - times(slope, move))
         force = value - times(slope, move)
+        outward = np.where(at_lower, np.minimum(force, 0), at_upper * np.maximum(force, 0))
         at_lower = fixed | np.where(at_lower, force < 0, move < lower)
         at_upper = ~fixed & np.where(at_upper, force > 0, move > upper)
         if ((at_lower | at_upper) == pressed).all():
             break
-    return BoxStep(np.clip(move, lower, upper), pressed, np.where(pressed, force, 0), inverse)
+    return BoxStep(np.clip(move, lower, upper), outward, inverse)

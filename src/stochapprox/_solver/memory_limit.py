@@ -5,7 +5,7 @@ import math
 from stochapprox._solver.oracles import Layout
 from stochapprox._solver.records.running_sums import ROWS
 from stochapprox._solver.records.thinned_path import ThinnedPath
-from stochapprox._solver.search.local_model import terms_for
+from stochapprox._solver.search.local_model import monomials_for
 from stochapprox._solver.search.trust_region import MOST_PROBES
 from stochapprox._solver.search.tuning import MAX_MATRIX_UNKNOWNS
 
@@ -23,7 +23,7 @@ def check_memory(layout: Layout, automatic: bool, modelled: int = 0) -> None:
     replicates, size = layout.rows
     each = _bytes_of_one_run(size, automatic)
     if modelled:
-        each += 8 * _REGRESSIONS * 4 * MOST_PROBES * (len(terms_for(modelled)) + modelled + 4)
+        each += 8 * _REGRESSIONS * 4 * MOST_PROBES * (len(monomials_for(modelled)) + modelled + 4)
     if each * replicates <= MAX_BYTES:
         return
     if each > MAX_BYTES:

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike
 from stochapprox._arguments import Array, real_array
 from stochapprox._solver.oracles import BadReturnError, Configuration, Layout, OracleState, unmasked
 
+_LARGEST = 1e140  # whose squares can still be summed
+
 
 @dataclass(frozen=True)
 class Objective(Configuration):
@@ -61,7 +63,7 @@ class ValuesState(OracleState):
             value = "NaN" if np.isnan(values[0, 0]) else values[0, 0]
             point = self.objective.layout.to_user(inside)
             self.failure = f"the objective returned {value} at the probe x = {point}"
-        return np.where(finite, values, np.nan)
+        return np.where(finite, np.minimum(np.maximum(values, -_LARGEST), _LARGEST), np.nan)
 
     def latest_failure(self) -> str | None:
         return self.failure

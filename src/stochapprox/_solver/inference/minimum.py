@@ -34,7 +34,7 @@ def check_minimum(state: TrustRegionState) -> Finding:
     assert state.search is not None
     search = state.search.so_far()
     if not len(search.probes.counts):
-        return _whole(state, _unchecked(search.tried))
+        return _whole(state, _unchecked(search.incumbent.answer))
 
     # The estimate is the search's own, whose shrinkage gives it the smaller error.
     region, model = search.region, search.model(search.region, WINDOW)
@@ -43,6 +43,7 @@ def check_minimum(state: TrustRegionState) -> Finding:
     estimate, inside = region.after(step), region.radii_of(step) < _INSIDE
     slope_error = np.sqrt((change * (model.covariance[:, :size, :size] @ change)).sum(axis=1))
     pressed = abs(step.force) > standard_errors() * slope_error
+    least_push = np.where(pressed, abs(step.force) * model.regression.unit, np.inf).min(axis=1)
     hidden = np.where(pressed, _HIDDEN_DIP * slope_error / abs(step.force), 0)
 
     # In a valley that bends, the curvature at the answer is not that beside it, so fit it twice.
@@ -67,8 +68,9 @@ def check_minimum(state: TrustRegionState) -> Finding:
     rises = terms.at(sides, region.long_axis)
     clear = times(rises, coefficients) > standard_errors() * sandwich(influences @ rises.mT)[0]
     walled = (clear | ~sides.any(axis=2)).all(axis=1)
+    least_rise = np.minimum(curvatures[:, 0] / 2, least_push / model.regression.unit[:, 0])
     remainder = np.square(model.coefficients) - model.variances
-    bent = remainder[:, terms.remainder].sum(axis=1) > np.square(curvatures[:, 0] / 2)
+    bent = remainder[:, terms.remainder].sum(axis=1) > np.square(least_rise)
 
     to_move = region.newton(np.zeros_like(estimate), hessian, held=pressed).inverse @ change.mT
     slopes = influences[..., :size] + times(hessians, times(change, step.move)[:, None])
@@ -89,7 +91,9 @@ def check_minimum(state: TrustRegionState) -> Finding:
         }
     )
     # A point that has passed no check must at least have been tried.
-    average = np.where((statuses == Status.CONVERGED)[:, None], estimate, search.tried)
+    incumbent = search.incumbent
+    trusted = (statuses == Status.CONVERGED)[:, None] & ~incumbent.start_is_best
+    average = np.where(trusted, estimate, incumbent.answer)
     margin = (
         abs(average - estimate) + gap / 4 + hidden * region.extents + 4 * np.spacing(abs(average))
     )

@@ -19,11 +19,13 @@ from stochapprox._solver.inference.finding import CHANCE, Finding, standard_erro
 from stochapprox._solver.loop import Loop
 from stochapprox._solver.records.running_sums import stride_length
 from stochapprox._solver.records.summary import Summary
+from stochapprox._solver.search.gain_regression import weakest_slope
 from stochapprox._solver.search.local_fit import LocalFit
 from stochapprox._solver.status import Status, first_that_applies
 
 # For a random walk, 1/(2·relaxations) has the Cramér–von Mises law, whose tail gives this.
 _FEWEST_RELAXATIONS = 4 * math.log(math.sqrt(8 / math.pi) / CHANCE)
+_SLOPE_OF_A_WALK = 1.57  # standard errors: the median of Dickey and Fuller's law
 _FEWEST_ITERATES = 10
 _SETTLED_GAIN = 4096  # steps. Before them, a bound may have kept the gain far too small
 _BEYOND_A_BOUND = 2.5  # standard errors, which is about the reach of the 95% interval
@@ -53,7 +55,9 @@ def judge(loop: Loop, summary: Summary, noisy: Flags) -> Finding:
     # A constraint turns x back too, so there the values themselves must show the slope.
     # Its square score is half the relaxations, or a quarter for iterates on one side of the root.
     one_sided = loop.tuner is not None and loop.step >= _SETTLED_GAIN
-    returns &= ~held | (summary.slope_score < -math.sqrt(_FEWEST_RELAXATIONS / (2 + 2 * one_sided)))
+    returns &= ~(held & _within_reach(loop, summary)) | (
+        summary.slope_score < -math.sqrt(_FEWEST_RELAXATIONS / (2 + 2 * one_sided))
+    )
     # A constraint keeps the iterates to one side, and each standard error of their mean value is
     # one of bias. Only with one unknown can the line of H on x lead from there to the estimate.
     if loop.tuner is not None and loop.x.shape[1] == 1:
@@ -97,13 +101,28 @@ def judge(loop: Loop, summary: Summary, noisy: Flags) -> Finding:
     )
 
 
+def _within_reach(loop: Loop, summary: Summary) -> Flags | bool:
+    """The coordinates that a constraint may have turned back."""
+    if loop.settings.bounds is None:
+        return True
+    lower, upper = loop.settings.bounds
+    room = np.minimum(summary.mean_x - lower, upper - summary.mean_x)
+    return np.asarray(room < standard_errors() * np.sqrt(summary.variance))
+
+
 def _slowest_mix(loop: Loop, summary: Summary, judged: Flags) -> Array:
     """Its relaxations, which are NaN where there are too many coordinates to find it."""
     path, several = loop.history.thinned_path, judged.sum(axis=1) > 1
     if path is None:
         return np.where(several, np.nan, np.inf)
     hidden = max(loop.settings.rule.correlation_time / path.spacing, 1)
-    return np.where(several, hidden * path.fewest_relaxations(summary.burn_in, judged), np.inf)
+    fewest = hidden * path.fewest_relaxations(summary.burn_in, judged)
+    if loop.tuner is not None and loop.tuner.group_size > 1:
+        # A matrix of gains turns as it is learned, which can hide a flat mix from the path.
+        memory = np.maximum(loop.tuner.memory.correlation_time().mean(axis=1), 1)
+        slope = weakest_slope(loop.tuner.pool, judged) * np.sqrt(memory)
+        fewest = np.where(slope < _SLOPE_OF_A_WALK, 0, fewest)
+    return np.where(several, fewest, np.inf)
 
 
 def vanished(loop: Loop, summary: Summary) -> Flags:

@@ -42,9 +42,11 @@ def _aimed(summary: Summary, loop: Loop, fit: LocalFit | None) -> Summary:
     else:
         root = summary.mean_aim
         newton_error = _GAIN_ERROR * abs(root - summary.average)
-        curvature = _curvature_bias(summary, loop.history.sums.earlier)
+        curvature, certainty = _curvature_bias(summary, loop.history.sums.earlier)
         # A larger one is the trace of a wild start, since the field is straight across the spread.
-        bias = np.hypot(newton_error, np.minimum(curvature, _MOST_BIAS * np.sqrt(summary.variance)))
+        spread = np.sqrt(summary.variance)
+        root = root - np.where(abs(curvature) < spread / 2, certainty * curvature, 0)
+        bias = np.hypot(newton_error, np.minimum(abs(curvature), _MOST_BIAS * spread))
         summary = replace(summary, bias=bias + _ROUNDING * np.spacing(abs(root)))
     if loop.settings.constrained:
         aimed, root = root, constrain_step(loop.x, root, loop.settings)
@@ -82,13 +84,14 @@ def _pressed(summary: Summary, by_gradient: bool, lower: Array, upper: Array) ->
     )
 
 
-def _curvature_bias(summary: Summary, earlier: list[Stretch]) -> Array:
+def _curvature_bias(summary: Summary, earlier: list[Stretch]) -> tuple[Array, Array | float]:
     """Richardson's extrapolation: a curved field biases the aims in proportion to the spread.
 
     The larger steps at the end of the burn-in spread further, and so show that bias magnified.
+    Returns it, and the share of it that is clear of its noise, as in James and Stein's shrinkage.
     """
     if not earlier:
-        return np.zeros_like(summary.average)
+        return np.zeros_like(summary.average), 0.0
     shape = len(earlier), *summary.average.shape
     means = np.reshape([each.mean for each in earlier], shape)
     variances = np.reshape([each.variance for each in earlier], shape)
@@ -101,4 +104,7 @@ def _curvature_bias(summary: Summary, earlier: list[Stretch]) -> Array:
     weights = counts / np.maximum(ratios / usual, 1) ** 2
     weights /= weights.sum(axis=0)
     magnification = np.maximum((weights * ratios).sum(axis=0) - 1, _LEAST_MAGNIFICATION)
-    return np.nan_to_num(abs((weights * (aims - summary.mean_aim)).sum(axis=0)) / magnification)
+    shift = np.nan_to_num((weights * (aims - summary.mean_aim)).sum(axis=0))
+    noise = 2 * summary.variance / summary.relaxations * (1 + (weights**2 * usual).sum(axis=0))
+    chance = (shift.shape[1] + 2) / np.nan_to_num(shift**2 / noise).sum(axis=1, keepdims=True)
+    return np.nan_to_num(shift / magnification), np.maximum(1 - chance, 0)

@@ -31,10 +31,7 @@ def find(loop: Loop, selects: bool = False) -> Finding:
         else:
             finding = _check_path(loop, _MOST_SKEW_TO_SELECT if selects else _MOST_SKEW)
         if isinstance(oracle, PerturbationState):
-            converged = (finding.statuses == Status.CONVERGED)[:, None]
-            average = np.where(converged, finding.average, oracle.confirmed(finding.average))
-            margin = finding.margin + abs(average - finding.average)
-            finding = replace(finding, average=average, margin=margin)
+            finding = _confirmed(finding, oracle)
     failures = loop.failures
     return replace(finding, statuses=np.where(failures.failed, failures.causes, finding.statuses))
 
@@ -46,3 +43,12 @@ def _check_path(loop: Loop, most_skew: float) -> Finding:
     skew = np.where(summary.relaxations > _SETTLING, summary.skew, 0)
     finding = replace(finding, spread=finding.spread * (1 + _SKEW_ALLOWANCE * skew**2))
     return finding.unless((noisy & (skew > most_skew)).any(axis=1), Status.HEAVY_TAILED)
+
+
+def _confirmed(finding: Finding, search: PerturbationState) -> Finding:
+    """A point that has passed no check must at least have been tried."""
+    went_back = search.went_back_at > (finding.burn_in + search.step) // 2
+    finding = finding.unless((went_back | search.incumbent.start_is_best)[:, 0], Status.MOVING)
+    converged = (finding.statuses == Status.CONVERGED)[:, None]
+    average = np.where(converged, finding.average, search.incumbent.answer)
+    return replace(finding, average=average, margin=finding.margin + abs(average - finding.average))

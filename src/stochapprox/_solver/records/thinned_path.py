@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from stochapprox._arguments import Array
 
 MAX_UNKNOWNS = 1000  # the moves' memory grows as their square, and a verdict's time as their cube
-_NEGLIGIBLE = 1e-8  # of a coordinate's square moves. A direction with less has no noise of its own
+_NEGLIGIBLE = 1e-13  # of a coordinate's square moves. A direction with less has no noise of its own
 _NUMBERS_AT_ONCE = 1 << 17  # which fit the cache
 
 
@@ -83,8 +83,12 @@ def _largest_variance(moves: Array) -> Array:
     lengths = np.where(lengths > 0, lengths, np.inf)
     units = lengths[:, :, None] * lengths[:, None, :]
     whiten = np.linalg.inv(np.linalg.cholesky(square_moves / units + _NEGLIGIBLE * np.eye(size)))
-    largest: Array = np.linalg.eigvalsh(whiten @ (covariance / units) @ whiten.mT)[:, -1]
-    return largest
+    variances, mixes = np.linalg.eigh(whiten @ (covariance / units) @ whiten.mT)
+    slowest = (mixes[:, None, :, -1] @ whiten)[:, 0] / lengths
+    # A gain that is still growing leaves most of the path at rest, which would hide its wandering.
+    squares = np.square((moves * slowest).sum(axis=2))
+    growth = squares[-count // 4 :].mean(axis=0) / squares.mean(axis=0)
+    return variances[:, -1] * np.fmax(growth, 1)
 
 
 def _scatter(vectors: Array) -> Array:

@@ -122,6 +122,21 @@ def coupled_gain(pool: Moments, gain: Array) -> Array:
     return np.where(np.isfinite(corrected).all(axis=(1, 2), keepdims=True), corrected, gain)
 
 
+def weakest_slope(pool: Moments, judged: Flags) -> Array:
+    """The least singular value of H's slope among the `judged` coordinates, in standard errors."""
+    size = judged.shape[1]
+    scatter = pool.scatter[:, 0]
+    spread = np.sqrt(np.diagonal(scatter, axis1=1, axis2=2))
+    spread = np.where(np.tile(judged, 2), spread, np.inf)
+    scatter = _finite(scatter / spread[:, :, None] / spread[:, None])
+    # A coordinate that is not judged gets a slope and no noise.
+    scatter += np.tile(~judged[:, None] * np.eye(size), (2, 2)) + _ROUNDING * np.eye(2 * size)
+    # The lower blocks of its Cholesky factor are what x explains of H, and the root of the rest.
+    root, inverse = _cholesky_and_inverse(scatter)
+    scores = _finite(inverse[:, size:, size:] @ root[:, size:, :size])
+    return np.linalg.svd(scores, compute_uv=False)[:, -1] * np.sqrt(pool.weight)
+
+
 def _inverted(response: Array, shows: Flags, gain: Array, scatter: Array) -> Array:
     """response⁻¹·gain, where the response `shows` coupling and that is safe."""
     size = gain.shape[1]

@@ -5,9 +5,7 @@ import numpy as np
 from stochapprox._arguments import Array
 from stochapprox._solver.box import Flags
 
-# In standard errors. A false retreat costs more than a late promotion, and is tested as often.
-_CLEARLY_WORSE = 3
-_BETTER = 2
+_DIFFERENT = 2  # standard errors
 _MEMORY = 0.8  # of the comparisons since the last promotion, in each round
 _NOISE_MEMORY = 0.92
 
@@ -18,12 +16,19 @@ class Incumbent:
     Attributes
     ----------
     point : ndarray
+    answer : ndarray
+        The latest centre, unless it seemed worse than `point`. It has had more draws to learn from.
+    start_is_best : ndarray
+        Whether the start has never been beaten, and the latest centre was clearly worse.
     noise : ndarray
         The variance of repeated values at one point, which no misfit of a model inflates.
     """
 
-    def __init__(self, x0: Array) -> None:
-        self.point = x0
+    def __init__(self, x0: Array, clearly: float) -> None:
+        """A centre is worse if it is higher by `clearly` standard errors."""
+        self.point = self.answer = x0
+        self.clearly = clearly
+        self.promoted = self.start_is_best = np.zeros((len(x0), 1), bool)
         zeros = np.zeros((len(x0), 1))
         self.mean, self.count = zeros, zeros  # of its values
         self.scatter, self.degrees = zeros, zeros
@@ -56,9 +61,12 @@ class Incumbent:
         self.excess = _MEMORY * self.excess + excess
         self.excess_variance = _MEMORY**2 * self.excess_variance + variance
         latest, lately = excess / np.sqrt(variance), self.excess / np.sqrt(self.excess_variance)
-        worse: Flags = np.fmax(latest, lately) > _CLEARLY_WORSE
-        better = ~worse & (np.fmin(latest, lately) < -_BETTER)
+        worse: Flags = np.fmax(latest, lately) > self.clearly
+        better = ~worse & (np.fmin(latest, lately) < -_DIFFERENT)
 
+        self.answer = np.where(np.fmax(latest, lately) > _DIFFERENT, self.point, centre)
+        self.promoted = self.promoted | better
+        self.start_is_best = worse & ~self.promoted
         self.point = np.where(better, centre, self.point)
         self.mean = np.where(better, theirs, self.mean)
         self.count = np.where(better, count, self.count)

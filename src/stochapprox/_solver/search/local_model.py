@@ -33,7 +33,7 @@ _RIDGE = 1e-13  # of each diagonal entry
 _FURTHEST = 1e3  # radii. Such points have no weight, and their powers must not overflow
 
 
-class Terms:
+class Monomials:
     """The polynomial's terms for a number of unknowns, and where each group lies among them."""
 
     def __init__(self, size: int) -> None:
@@ -75,7 +75,7 @@ class Terms:
         return hessian
 
 
-terms_for = cache(Terms)
+monomials_for = cache(Monomials)
 
 
 class Regression:
@@ -93,7 +93,7 @@ class Regression:
         self, probes: Probes, centre: Array, to_radii: Array, long_axis: Array, window: float
     ) -> None:
         replicates, count, _, size = probes.points.shape
-        self.terms = terms_for(size)
+        self.terms = monomials_for(size)
         u = (probes.points.reshape(replicates, -1, size) - centre[:, None]) @ to_radii.mT
         u = np.clip(u, -_FURTHEST, _FURTHEST).reshape(probes.points.shape)
         near = nearness(u, window)
@@ -150,12 +150,20 @@ class LocalModel:
         return self.regression.terms.hessian(self.coefficients)
 
     @property
+    def shows_anything(self) -> Array:
+        """Whether it explains far more of the values than a slope fitted to noise would."""
+        products = (self.regression.products / self.noise[..., None]).sum(axis=1)
+        explained = (self.coefficients * products).sum(axis=1, keepdims=True)
+        return explained > 2 * self.regression.terms.size + 8
+
+    @property
     def variances(self) -> Array:
         return np.diagonal(self.covariance, axis1=1, axis2=2)
 
 
-def fit(regression: Regression, pure_noise: Array) -> LocalModel:
-    """One of MacKay's updates, from the variance `pure_noise` of repeated values at one point."""
+def fit(regression: Regression, pure_noise: Array, paired_noise: Array) -> LocalModel:
+    """One of MacKay's updates. It starts from the variance `pure_noise` of repeated values at one
+    point, or where a shared seed helps, from `paired_noise` if that is less."""
     terms, near = regression.terms, regression.near
     squares = np.square(regression.values).sum(axis=2)
 
@@ -169,7 +177,8 @@ def fit(regression: Regression, pure_noise: Array) -> LocalModel:
     least = regression.rounding + _ROUNDING**1.5 * per(squares, near)
     whole = per(squares, near) + least
     pure_noise = pure_noise / regression.unit / regression.unit
-    noise = np.clip(pure_noise, _LEAST_NOISE * whole + least, whole).repeat(4, axis=1)
+    paired_noise = np.fmin(pure_noise, paired_noise / regression.unit / regression.unit)
+    noise = np.clip(paired_noise, _LEAST_NOISE * whole + least, whole).repeat(4, axis=1)
     noise[:, LEVEL] = np.fmax(
         noise[:, 0], np.fmin(pure_noise[:, 0], squares[:, LEVEL] / near[:, LEVEL])
     )

@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 from stochapprox._arguments import Array
 from stochapprox._solver.search.noise_memory import BLOCK, SQUARES, TOTAL
 
+_JITTER = 1e-5
+_SCRAMBLER = 2654435761  # Knuth's multiplicative hash, so that no generator is drawn from
+
 
 def newton_step(
     x: Array,
@@ -15,6 +18,7 @@ def newton_step(
     rate: float,
     reach: Array,
     shared: bool,
+    step: int,
     records: tuple[Array, Array, Array],
 ) -> tuple[Array, Array]:
     """Return x + rate·G·direction, cut to the reach, and x + G·value.
@@ -66,6 +70,11 @@ def newton_step(
         sums[TOTAL, i] += newton[i]
         sums[SQUARES, i] += newton[i] * newton[i]
         sums[BLOCK, i] += newton[i]
+    # Where unknowns stand in for each other exactly, no noise moves their difference, and the path
+    # could not show that nothing holds it. So each move is made a little longer or shorter.
+    for row in range(replicates):
+        for i in range(size):
+            taken[row, i] *= 1 + _JITTER * ((step * (2 * i + 1) * _SCRAMBLER >> 24 & 255) / 128 - 1)
     for i in range(x.size):
         move[i] += start[i]
         newton[i] += start[i]

@@ -20,13 +20,16 @@ from stochapprox._arguments import Array
 from stochapprox._solver.box import Flags
 from stochapprox._solver.objective import Objective, ValuesState
 from stochapprox._solver.records.summary import Summary
+from stochapprox._solver.search.incumbent import Incumbent
 from stochapprox._solver.search.pinning import Pins
 from stochapprox._solver.search.probe_radii import ProbeRadii, Survey
-from stochapprox._solver.search.retreat import Retreat
 from stochapprox._solver.search.tail_averages import TailAverages
 
 STEP_COST = 2
 SURVEY_COST = 6  # further evaluations: two at x, two at twice the probe, and two along one axis
+_CLIMB = 0.5  # of the rise over a probe
+_TRIAL_COST = 2  # with each survey but the first
+_CLEARLY_WORSE = 5  # standard errors. Trials are many, and going back upsets the path's evidence
 _SURVEY_EVERY = 16  # steps, after surveys in steps 1, 2, 4 and 8
 _LONGEST_MOVE = 2.0  # radii
 _WANTED_RELAXATIONS = 50  # within the longest of the tail averages
@@ -51,7 +54,7 @@ def steps_within(evaluations: int) -> int:
         evaluations -= _cost(steps)
     if steps < _SURVEY_EVERY:
         return steps
-    cycles, rest = divmod(evaluations, _SURVEY_EVERY * STEP_COST + SURVEY_COST)
+    cycles, rest = divmod(evaluations, _SURVEY_EVERY * STEP_COST + SURVEY_COST + _TRIAL_COST)
     return (cycles + 1) * _SURVEY_EVERY + min(rest // STEP_COST, _SURVEY_EVERY - 1)
 
 
@@ -59,8 +62,12 @@ def _surveys_in(step: int) -> bool:
     return step % _SURVEY_EVERY == 0 or _SURVEY_EVERY % step == 0
 
 
+def _tries_in(step: int) -> bool:
+    return step > 1 and _surveys_in(step)
+
+
 def _cost(step: int) -> int:
-    return STEP_COST + SURVEY_COST * _surveys_in(step)
+    return STEP_COST + SURVEY_COST * _surveys_in(step) + _TRIAL_COST * _tries_in(step)
 
 
 class PerturbationState(ValuesState):
@@ -70,13 +77,18 @@ class PerturbationState(ValuesState):
         super().__init__(objective, bounds, common_numbers)
         self.probes = ProbeRadii(x0, self.lower, self.upper)
         self.averages = TailAverages(x0)
-        self.retreat = Retreat(x0)
         self.step = 0
         self.damping = np.ones((len(x0), 1))
         self.square_slope = np.zeros_like(self.damping)  # its recent mean
         self.cuts = np.zeros_like(self.damping)  # the recent share of moves that were too long
         self.shift = np.zeros_like(x0)  # of the probes' centre away from the bounds, of late
         self.pins = Pins(x0.shape, *bounds) if np.isfinite(bounds).any() else None
+        self.start_trials(x0)
+
+    def start_trials(self, x: Array) -> None:
+        self.incumbent = Incumbent(x, _CLEARLY_WORSE)
+        self.safe_radii, self.safe_rise = self.probes.radii.copy(), self.probes.rise  # at its point
+        self.went_back_at = np.zeros((len(x), 1), np.int64)
 
     def draw(self, x: Array, rng: Generator) -> Array:
         """Nothing is learned from a step until all its evaluations have succeeded."""
@@ -91,11 +103,26 @@ class PerturbationState(ValuesState):
         if _surveys_in(step):
             survey = self._survey(rng, centre, probe, signs, above, below)
             slope = slope + 0 * (survey.noise + survey.cubic + survey.axis_rise)  # their NaN
+        trial = self._trial(rng) if _tries_in(step) else None
+        if trial is not None:
+            slope = slope + 0 * trial[1].sum(axis=1, keepdims=True)
         if self.redrawn(slope):
             return slope * signs
 
         self.step = step
-        self.retreat.latest = (above + below) / 2
+        move = self._move_within_bounds(x, centre, slope, signs, survey, checks)
+        return move if trial is None else self._go_back_if_worse(*trial, x, move)
+
+    def _move_within_bounds(
+        self,
+        x: Array,
+        centre: Array,
+        slope: Array,
+        signs: Array,
+        survey: Survey | None,
+        checks: Flags,
+    ) -> Array:
+        step = self.step
         if self.pins is None:
             return self._move(x, slope, signs, survey, checks)
         shift = np.where(self.pins.pinned | checks, 0, np.clip(x, *self._inside(1)) - x)
@@ -137,19 +164,40 @@ class PerturbationState(ValuesState):
         self.cuts += (1.0 * (abs(length) > _LONGEST_MOVE) - self.cuts) / min(step, 4)
         if step == 1:  # a start on a summit or a saddle has no slope to leave by
             length = np.where(length == 0, 0.1, length)
-        move = -radii * signs * np.clip(length, -_LONGEST_MOVE, _LONGEST_MOVE)
-        if survey is None:
-            return move
-        return np.where(self._retreats(survey, x), self.retreat.point - x, move)
+        return -radii * signs * np.clip(length, -_LONGEST_MOVE, _LONGEST_MOVE)
 
-    def _retreats(self, survey: Survey, x: Array) -> Array:
-        rows = self.retreat.needed(x, survey.values, self.probes)
-        if rows.any():
-            self.probes.narrow(rows, self.retreat.radii, self.retreat.rise)
-            self.averages.restart(rows, self.retreat.point)
-            self.cuts = np.where(rows, 0, self.cuts)
-            self.square_slope = np.where(rows, 0, self.square_slope)
-        return rows
+    def _trial(self, rng: Generator) -> tuple[Array, Array]:
+        """The answer so far, and f at it and at the incumbent."""
+        answer = self._tail_average()
+        if self.pins is not None:
+            answer = np.where(self.pins.pinned, self.pins.bound, answer)
+        self.new_seed(rng)
+        return answer, np.hstack([self.evaluate(x, rng) for x in (answer, self.incumbent.point)])
+
+    def _go_back_if_worse(self, answer: Array, values: Array, x: Array, move: Array) -> Array:
+        """Where f grows much faster than a parabola, one long move makes the next one longer."""
+        incumbent, probes = self.incumbent, self.probes
+        worse = incumbent.challenge(answer, values, 0 * values, 1, np.full((len(x), 1), np.inf))
+        # A sound step along a random direction can climb a little.
+        worse &= values[:, :1] - values[:, 1:] > _CLIMB * self.safe_rise
+        promoted = (incumbent.point == answer).all(axis=1, keepdims=True)
+        self.safe_radii = np.where(promoted, probes.radii, self.safe_radii)
+        self.safe_rise = np.where(promoted | (self.safe_rise == 0), probes.rise, self.safe_rise)
+        if worse.any():
+            probes.narrow(worse, self.safe_radii, self.safe_rise)
+            self.safe_radii = np.where(worse, probes.radii, self.safe_radii)
+            self.safe_rise = np.where(worse, probes.rise, self.safe_rise)
+            self.averages.restart(worse, incumbent.point)
+            self.cuts = np.where(worse, 0, self.cuts)
+            self.square_slope = np.where(worse, 0, self.square_slope)
+            self.went_back_at = np.where(worse, self.step, self.went_back_at)
+            if self.pins is not None:
+                self.pins.release(worse)
+        return np.where(worse, incumbent.point - x, move)
+
+    def _tail_average(self) -> Array:
+        only_noise = self.square_slope < _NOISY_SLOPE * self.probes.noise
+        return self.averages.best(self._units, only_noise)
 
     def adjust(self, x: Array, proposed: Array, rng: Generator) -> Array:
         self.averages.add(self.step, np.clip(proposed, self.lower, self.upper))
@@ -202,7 +250,6 @@ class PerturbationState(ValuesState):
         return Survey(
             signs=signs,
             free=probe != 0,
-            values=(first, second),
             noise=(first - second) ** 2 / 2,
             rise=(above + below) / 2 - level,
             far_rise=(far_above + far_below) / 2 - level,
@@ -230,21 +277,16 @@ class PerturbationState(ValuesState):
     def _units(self) -> Array:
         return np.where((self.probes.radii > 0) & ~self._pinned, self.probes.radii, np.inf)
 
-    def confirmed(self, average: Array) -> Array:
-        """The answer of a run that has not converged."""
-        return np.where(self.retreat.is_safe(self.probes), average, self.retreat.point)
-
     def refine(self, summary: Summary) -> Summary:
         """An average that does not lag, and an interval that allows for the probes' bias."""
         probes, pinned = self.probes, self._pinned
         newton_step = summary.recent_value / self.damping
         negligible = np.minimum(_EXACT * probes.scales, _WITHIN * probes.radii)
         arrived = ((newton_step <= negligible) | pinned).all(axis=1, keepdims=True)
-        exact = arrived & (probes.latest_far_rise > 0)
+        exact = arrived & ((probes.noise == 0) | self.common_numbers) & probes.saw_a_parabola
         relaxations = np.where(pinned, np.nan, summary.relaxations)
         mixed = np.fmin.reduce(relaxations, axis=1, keepdims=True) > _MIXED
-        only_noise = self.square_slope < _NOISY_SLOPE * probes.noise
-        average = np.where(mixed, summary.average, self.averages.best(self._units, only_noise))
+        average = np.where(mixed, summary.average, self._tail_average())
         average = np.where(exact, self.averages.latest, average)
 
         # The slope's bias, with what chance may hide, is the same multiple of its standard error

@@ -95,6 +95,11 @@ class Pins:
         resolved = narrow & (self.resolved | (self.outer.count > _HIDDEN))
         return np.asarray(self.pinned & resolved & ~doubted)
 
+    def release(self, rows: Flags) -> None:
+        self.inward = np.where(rows, 0, self.inward)
+        for slopes in (self.approach, self.outer, self.inner):
+            slopes.forget(np.broadcast_to(rows, self.inward.shape))
+
     def checks_in(self, step: int) -> Flags:
         """The replicates that spend this step on their pinned coordinates."""
         due = self.none_free | (step % _CHECK_EVERY == 0)

@@ -35,8 +35,7 @@ class Survey:
 
     signs: Array
     free: Array  # which coordinates were probed, and not held on a bound
-    values: tuple[Array, Array]  # two of f(x), with independent noise
-    noise: Array  # an estimate of its variance
+    noise: Array  # an estimate of the variance of f(x)
     rise: Array
     far_rise: Array  # at 2p
     far_slope: Array
@@ -72,7 +71,7 @@ class ProbeRadii:
         self.unevenness = zeros  # of the rise between directions: a mean square from 0 to 1
         self.square_cubic = zeros
         self.far_rise = zeros  # with its sign, so that noise averages out
-        self.latest_far_rise = zeros
+        self.saw_a_parabola = np.zeros(zeros.shape, bool)  # in the latest survey, and of this rise
         self.far_slope = np.zeros_like(x0)  # along each coordinate
         self.flattening = zeros  # by how much the far rise falls short of twice the near one
         # Least squares for the cubic term's bias in the slope, at today's radii: Σ w·(cubic ×
@@ -111,7 +110,8 @@ class ProbeRadii:
         weight = min(1, _MEMORY / (self.surveys + _MEMORY - 1))
         self.noise = self.noise + max(weight / 2, 1 / self.surveys) * (survey.noise - self.noise)
         self._update_rise(survey, weight)
-        self.latest_far_rise = survey.far_rise
+        misfit = abs(survey.far_rise - 4 * survey.rise) + self.rise / 100
+        self.saw_a_parabola = misfit < survey.far_rise / 10
         self.far_rise = self.far_rise + weight * (survey.far_rise - self.far_rise)
         self.far_slope += weight * (survey.far_slope * survey.signs - self.far_slope)
         shortfall = 2 * survey.rise - survey.far_rise

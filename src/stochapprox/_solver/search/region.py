@@ -4,7 +4,7 @@ Its shape follows the curvature, so that f rises alike all around it. Its size i
 which the model's remainder does no more harm to the slope than the noise does.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,7 +25,6 @@ _WIDER_NOISE = 7  # the outer pair's variance over the inner's, at which it is n
 _CLEAR_RISE = 120  # standard errors of a mean, at which the check can vouch for the curvature
 _WIDEST = 0.7  # of a coordinate's scale
 _ROOM = 0.8  # of the distance to a bound, where f is often steep
-_FURTHEST = 1e8  # times the scale
 _PRECISION = 1e-13  # of x
 _MOST_ELONGATED = 1e7
 
@@ -41,6 +40,7 @@ class Region:
     centre: Array
     axes: Array
     scales: Array
+    finest: Array  # stands in for |x| near zero, in judging what rounding hides
     lower: Array
     upper: Array
 
@@ -122,7 +122,6 @@ class Reading:
             abs(variances[:, terms.curvature]).sum(1, keepdims=True) / terms.size
         )
         self.quartic = model.coefficients[:, terms.cubic.stop, None]
-        self.quartic_error = np.sqrt(abs(variances[:, terms.cubic.stop, None]))
         self.sees_slope = self.slope**2 > 4 * variances[:, : terms.size].sum(axis=1, keepdims=True)
         self.sees_rise = self.rise > 3 * self.mean_error
 
@@ -149,21 +148,21 @@ def next_region(
     faint_bowl &= reading.quartic > -reading.rise / 10  # or wider probes would rise no further
     widest = _WIDEST * unknowns**0.5 * region.sizes
     room = _ROOM * np.minimum(centre - region.lower, region.upper - centre)
-    room = np.where(room > 0, room, np.inf)
-    blind = ~reading.sees_slope & ~reading.sees_rise
+    # A bowl that one draw shows would show a steep wall too, and a bound leaves one way to look.
+    clear_bowl = reading.sees_rise & (reading.rise**2 > model.noise[:, OUTER, None])
+    room = np.where(clear_bowl | (room < region.extents / 20), np.inf, room)
     limit = np.minimum(widest * np.where(on_the_way | faint_bowl, 3, 1), room)
-    limit = np.where(blind, np.minimum(widest, room) * blind_growth, limit)
+    limit = np.where(model.shows_anything, limit, np.minimum(widest, room) * blind_growth)
     # One that is too wide comes back slowly, once there is something to see.
-    sees_anything = reading.sees_slope | (reading.rise > reading.mean_error)
-    kept = region.extents * np.where(sees_anything, np.where(room < widest, 0.9, 0.97), 1)
+    kept = region.extents * np.where(model.shows_anything, np.where(room < widest, 0.9, 0.97), 1)
     limit = np.minimum(np.maximum(limit, kept), (region.upper - region.lower) / 2)
     extents = length(axes)[..., 0]
-    least = 100 * _PRECISION * np.maximum(abs(centre), region.scales / _FURTHEST)
+    least = 100 * _PRECISION * np.maximum(abs(centre), region.finest / 1000)
     axes *= (np.maximum(np.minimum(extents, limit), least) / extents)[..., None]
     usable = np.isfinite(axes).all(axis=(1, 2)) & np.isfinite(centre).all(axis=1)
     centre = np.where(usable[:, None], centre, region.centre)
     axes = np.where(usable[:, None, None], axes, region.axes)
-    return Region(centre, axes, region.scales, region.lower, region.upper)
+    return replace(region, centre=centre, axes=axes)
 
 
 def _step(region: Region, model: LocalModel, reading: Reading) -> tuple[Array, Flags]:
@@ -190,7 +189,7 @@ def _wanted_size(region: Region, model: LocalModel, reading: Reading, pure_noise
         regression.draws[:, OUTER, None] / outer + regression.draws[:, INNER, None] / inner / 4
     )
     slope_error = unknowns / np.sqrt(2 * information)
-    place = np.maximum(abs(region.centre), region.scales / 1000) / region.extents
+    place = np.maximum(abs(region.centre), region.finest) / region.extents
     rounding = _PRECISION * 2 * reading.rise * place.max(axis=1, keepdims=True)
     harmless = np.maximum(_ALLOWED_SHARE * reading.slope, rounding)
 
@@ -201,11 +200,8 @@ def _wanted_size(region: Region, model: LocalModel, reading: Reading, pure_noise
     misfit = np.maximum(1 - _MISFIT * explained / outer, 0)
     by_misfit = harmless / (slope_error * np.sqrt(misfit))
     by_swelling = np.where(slope_error > rounding, _WIDER_NOISE * inner / outer, 1)
-    # Probes that reach past the rim of a basin, or up its walls, learn little of its floor.
-    bend = np.maximum(abs(reading.quartic) - 2 * reading.quartic_error, 0)
-    by_bend = (reading.rise + reading.slope + reading.error) / (2 * bend)
     # The powers go half of the way, since the same probes will be read again in the next round.
-    return np.fmin(by_bias ** (1 / 6), np.fmin.reduce([by_misfit, by_swelling, by_bend]) ** (1 / 4))
+    return np.fmin(by_bias ** (1 / 6), np.fmin(by_misfit, by_swelling) ** (1 / 4))
 
 
 def _reshaping(region: Region, reading: Reading) -> Array:

@@ -12,6 +12,7 @@ Trust-Region Algorithms for Derivative-Free Stochastic Optimization", SIAM Journ
 """
 
 import copy
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,6 @@ from numpy.random import Generator
 from stochapprox._arguments import Array
 from stochapprox._solver.box import Flags, times
 from stochapprox._solver.objective import Objective, ValuesState
-from stochapprox._solver.records.running_sums import LARGEST
 from stochapprox._solver.search import local_model
 from stochapprox._solver.search.incumbent import Incumbent
 from stochapprox._solver.search.local_model import LocalModel, Regression
@@ -32,10 +32,12 @@ MAX_MODEL_UNKNOWNS = 15  # the fit's cost grows as their sixth power
 MOST_PROBES = 160
 WINDOW = 2.2  # radii
 _ROUNDS = 40  # a round adds this part to the evaluations so far
-_FEWEST, _MOST = 2, 4  # probes in a round. A longer round repeats them
+_UNKNOWNS_A_PROBE = 10  # in the shortest round, besides the probe with the trial
+_MOST = 4  # probes in a round. A longer round repeats them
 _FIRST_RADIUS = 0.15  # of each coordinate's scale, in a typical probe
 _INNER_RADII = 0.15, 0.65
 _TOWARDS_A_BOUND = 0.7  # the most of the way there that a probe goes
+_CLEARLY_WORSE = 3  # standard errors, at which the search goes back
 _PATIENCE = 200  # evaluations without a sign of f, before the region outgrows a scale of 1
 
 
@@ -46,19 +48,17 @@ class TrustRegion:
     ----------
     points : ndarray, shape (replicates, probes, 4, size)
         Of this round. The first probe's inner pair is the centre and the incumbent.
-    tried : ndarray
-        The latest centre that was not clearly worse than the incumbent.
     """
 
     def __init__(self, x0: Array, lower: Array, upper: Array, rng: Generator) -> None:
         replicates, size = x0.shape
         scales = scales_of(x0[0], lower, upper)
+        finest = np.where(x0[0] != 0, np.minimum(abs(x0[0]), scales), scales) / 1000
         axes = np.diag(scales * min(_FIRST_RADIUS * size**0.5, 0.5))
-        self.region = Region(x0, np.tile(axes, (replicates, 1, 1)), scales, lower, upper)
+        self.region = Region(x0, np.tile(axes, (replicates, 1, 1)), scales, finest, lower, upper)
         self.patience = _PATIENCE * np.where(shows_scale(x0[0]), 4, 1) + 20 * size
         self.probes = Probes.none(replicates, size)
-        self.incumbent = Incumbent(x0)
-        self.tried = x0
+        self.incumbent = Incumbent(x0, _CLEARLY_WORSE)
         self.paired_noise = np.full((replicates, 1), np.inf)
         self.evaluations = 0
         self._plan_round(rng)
@@ -66,7 +66,7 @@ class TrustRegion:
     def _plan_round(self, rng: Generator) -> None:
         region = self.region
         replicates, size = region.centre.shape
-        wanted = max(self.evaluations // (4 * _ROUNDS), _FEWEST)
+        wanted = max(self.evaluations // (4 * _ROUNDS), 1 + math.ceil(size / _UNKNOWNS_A_PROBE))
         count = min(wanted, _MOST)
         self.repeats = wanted // count
         # Orthogonal directions tell more than independent ones.
@@ -101,7 +101,7 @@ class TrustRegion:
         self.position = 0
         self.sweeps += 1
         # A replicate that has failed must not stop the linear algebra of the others.
-        sweep = np.where(abs(self.sweep) < np.inf, self.sweep, 0).clip(-LARGEST, LARGEST)
+        sweep = np.where(np.isnan(self.sweep), 0, self.sweep)
         gaps = sweep - self.means
         self.means = self.means + gaps / self.sweeps
         self.scatters = self.scatters + gaps * (sweep - self.means)
@@ -119,10 +119,10 @@ class TrustRegion:
         paired_noise = self.paired_noise * np.maximum(distance, 1) ** 2
         trial = self.means[:, 2:4], self.scatters[:, 2:4]
         worse = incumbent.challenge(region.centre, *trial, self.sweeps, paired_noise)
-        self.tried = np.where(worse, incumbent.point, region.centre)
         if worse.any():
             axes = region.axes * np.where(worse, region.shrinking, 1)[..., None]
-            self.region = replace(region, centre=self.tried, axes=axes)
+            centre = np.where(worse, incumbent.point, region.centre)
+            self.region = replace(region, centre=centre, axes=axes)
         return worse
 
     def _move(self, retreated: Flags) -> None:
@@ -137,7 +137,7 @@ class TrustRegion:
         regression = Regression(
             self.probes, region.centre, region.to_radii, region.long_axis, window
         )
-        return local_model.fit(regression, self.incumbent.noise)
+        return local_model.fit(regression, self.incumbent.noise, self.paired_noise)
 
     def so_far(self) -> "TrustRegion":
         """A copy whose round ends with its last whole sweep."""

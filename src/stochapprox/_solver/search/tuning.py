@@ -46,10 +46,12 @@ def target_rate(step: int, size: int, group_size: int) -> float:
     average in proportion to the rate. In the end it falls as step^−0.6, as averaging asks.
     """
     # A matrix takes more to learn. Without one, the slowest direction must still be seen to settle.
-    relaxations = max(44, 7 * size) if group_size == size else 30 * math.log(size) + 40
+    relaxations = max(44, 7 * size) if group_size == size else 36 * math.log(size) + 44
     wanted = relaxations * max(1 / step, float(step) ** -0.6 / 40)
+    # A matrix evens out the directions, so that all can settle soon without overshooting.
+    early = (1.5 if group_size == 1 else 3) / math.sqrt(step)
     # Least squares on one row at a time is stable below 2/(size + 2).
-    return min(wanted, 1.5 / math.sqrt(step), 1 / (group_size + 2))
+    return min(wanted, early, 1 / (group_size + 2))
 
 
 class Tuner:
@@ -133,7 +135,7 @@ class Tuner:
         records = self.moves, self.memory.sums, self.buffer[self.buffered]
         self.buffered += 1
         new, aim = jit(newton_step)(
-            x, value, direction, self.gains, rate, reach, self.shared, records
+            x, value, direction, self.gains, rate, reach, self.shared, step, records
         )
         if step == 1 and self.size == 1:  # only a step aside tells a root from a flat field
             new = np.where(value == 0, x + _FIRST_MOVE * self.reach, new)

@@ -21,7 +21,7 @@ class StoredRuleState:
 
 
 class StoredTuner:
-    """The same, for the automatic step size and its parts."""
+    """The same, for a part of the search that has been replaced."""
 
 
 class StoredSettings:

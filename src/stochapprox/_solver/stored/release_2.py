@@ -31,9 +31,9 @@ def upgrade_loop(loop: Loop) -> None:
         vars(history.thinned_path)["first"] = 0
     if isinstance(oracle, PerturbationState):  # which goes on as such, however few its unknowns
         vars(oracle).setdefault("pins", None)
-        retreat = oracle.retreat
-        retreat.first_level = retreat.latest = retreat.level
-        retreat.used = np.zeros(retreat.level.shape, bool)
+        del vars(oracle)["retreat"]
+        oracle.probes.saw_a_parabola = vars(oracle.probes).pop("latest_far_rise") > 0
+        oracle.start_trials(loop.x)
 
 
 def upgrade_run(stored: dict[str, Any]) -> dict[str, Any]:
