@@ -99,6 +99,9 @@ def test_a_save_never_loses_another_steppers_measurement(tmp_path):
     assert sa.Stepper.load(path).ask() == first.ask()
     told(first, 1, rng).save(path)
     assert sa.Stepper.load(path).steps == 5
+    path.write_text(path.read_text()[:-9])
+    with pytest.raises(FileExistsError, match="is damaged"):
+        sa.Stepper(0).save(path)
 
 
 def test_what_cannot_be_done_is_named(tmp_path):

@@ -9,7 +9,6 @@ from stochapprox._arguments import Array
 
 Flags = NDArray[np.bool_]
 _PIVOTS = 8  # changes of the pressed set. Two or three are usual
-_RIDGE = 1e-14  # keeps a singular replicate from stopping the others
 
 
 def times(matrices: Array, vectors: Array) -> Array:
@@ -18,13 +17,16 @@ def times(matrices: Array, vectors: Array) -> Array:
 
 
 def free_inverse(slope: Array, pressed: Flags) -> Array:
-    """The inverse of `slope` among the coordinates that are not pressed, and zero elsewhere."""
+    """The inverse of `slope` among the coordinates that are not pressed, and zero elsewhere.
+
+    It is the pseudo-inverse, so that a singular replicate does not stop the others.
+    """
     free = ~(pressed[:, :, None] | pressed[:, None, :])
     identity = np.eye(slope.shape[1])
     sizes = abs(np.where(free, slope, 0)).max(axis=2, keepdims=True)
     sizes = np.where(sizes > 0, sizes, 1.0)
-    rows = np.where(free, slope / sizes + _RIDGE * identity, identity)
-    return np.where(free, np.linalg.inv(rows) / sizes.mT, 0)
+    rows = np.where(free & np.isfinite(slope / sizes), slope / sizes, identity)
+    return np.where(free, np.linalg.pinv(rows) / sizes.mT, 0)
 
 
 @dataclass(frozen=True)

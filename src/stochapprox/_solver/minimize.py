@@ -71,7 +71,7 @@ def minimize(
         Each is a number, a list or array that broadcasts to x0, or None. SciPy's pair for each
         unknown is refused. No point outside is evaluated, and a minimum on a bound can converge.
     common_random_numbers : bool
-        Give all the evaluations of a step generators in the same state. Most of the noise then
+        Give the evaluations that are compared generators in the same state. Most of the noise then
         cancels, if nearby points use their random numbers alike.
     replicates, seed, tolerance, callback, trace, skip_failures
         As in `solve`.

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,14 +56,14 @@ def minimize_for_scipy(
         fun, jac = _uncached(fun.fun)  # type: ignore[attr-defined]
     stops = _Stops(settings["callback"], maxiter)
     settings = settings | {
-        "gradient": jac and (lambda x, _rng: jac(x, *args)),
+        "gradient": jac and partial(_without_rng, jac, args),
         "bounds": _lower_and_upper(settings["bounds"], len(x0)),
         "callback": stops,
         "tolerance": settings["tolerance"] if tol is None else tol,
     }
     # SciPy's methods report through `success`, and do not warn.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        run = minimize(lambda x, _rng: fun(x, *args), x0, evaluations - final, **settings)
+        run = minimize(partial(_without_rng, fun, args), x0, evaluations - final, **settings)
     if disp:
         print(run)
     final = 0 if run.diverged else final
@@ -81,9 +82,18 @@ def minimize_for_scipy(
     )
 
 
+def _without_rng(function: Callable[..., Any], args: tuple[Any, ...], x: Any, _rng: Any) -> Any:
+    """Unlike a lambda, this lets the result be pickled."""
+    return function(x, *args)
+
+
+def _part(both: Callable[..., Any], index: int, *arguments: Any) -> Any:
+    return both(*arguments)[index]
+
+
 def _uncached(both: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """For jac=True. SciPy's cache would repeat one draw of the noise whenever x repeats."""
-    return (lambda x, *args: both(x, *args)[0]), (lambda x, *args: both(x, *args)[1])
+    return partial(_part, both, 0), partial(_part, both, 1)
 
 
 def _value(fun: Callable[..., Any], x: Array, args: tuple[Any, ...], skips: bool) -> float:

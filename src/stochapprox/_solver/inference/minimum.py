@@ -18,15 +18,17 @@ from stochapprox._arguments import Array
 from stochapprox._solver.box import Flags, times
 from stochapprox._solver.inference.finding import Finding, sandwich, standard_errors
 from stochapprox._solver.search.local_model import LocalModel
-from stochapprox._solver.search.region import Region, length
+from stochapprox._solver.search.region import Reading, Region, length
 from stochapprox._solver.search.trust_region import WINDOW, TrustRegionState
 from stochapprox._solver.status import Status, first_that_applies
 
 _WINDOW = 1.4  # radii, which is narrower than the search's
 _INSIDE = 0.6  # radii: among the inner pairs
 _SIDES = 0.9  # radii
+_FLATTENING = 0.25  # of the least rise
 _FLAT_PRIOR = 1e16  # times the values' square, for terms that no probe tells apart
 _UNSEEN_BIAS = 0.75  # of the bias that was removed, as a standard error of the orders above it
+_WITHIN_A_TIP = 0.25  # radii, times the flattening
 _HIDDEN_DIP = 0.2  # of the distance from a bound within which noise hides the slope
 
 
@@ -43,66 +45,40 @@ def check_minimum(state: TrustRegionState) -> Finding:
     estimate, inside = region.after(step), region.radii_of(step) < _INSIDE
     slope_error = np.sqrt((change * (model.covariance[:, :size, :size] @ change)).sum(axis=1))
     pressed = abs(step.force) > standard_errors() * slope_error
+    hidden = np.where(pressed, _HIDDEN_DIP * slope_error / abs(step.force), 0) * region.extents
     least_push = np.where(pressed, abs(step.force) * model.regression.unit, np.inf).min(axis=1)
-    hidden = np.where(pressed, _HIDDEN_DIP * slope_error / abs(step.force), 0)
 
     # In a valley that bends, the curvature at the answer is not that beside it, so fit it twice.
     corrected = estimate
     for _ in range(2):
         region = replace(region, centre=np.where(inside, corrected, region.centre))
-        model = search.model(region, _WINDOW)
-        coefficients, influences = _least_squares(model)
-        terms = model.regression.terms
-        hessian = terms.hessian(coefficients)
-        step = region.newton(coefficients[:, :size], hessian, held=pressed)
-        corrected = np.where(pressed, estimate, region.after(step))
-        inside &= region.radii_of(step) < _INSIDE
+        bowl = _Bowl(region, search.model(region, _WINDOW), pressed)
+        corrected = np.where(pressed, estimate, region.after(bowl.step))
+        inside &= region.radii_of(bowl.step) < _INSIDE
 
-    hessians = terms.hessian(influences)
-    curvatures, directions = _principal_curvatures(region, hessian, pressed)
-    along = (hessians @ directions[:, None] * directions[:, None]).sum(axis=2)
-    rounding = np.sqrt(model.regression.rounding)
-    score = np.min(curvatures / (sandwich(along)[0] + rounding), axis=1)
-    # A wall on one side would pass for curvature, so each side must rise by itself.
-    sides = _sides(region, directions)
-    rises = terms.at(sides, region.long_axis)
-    clear = times(rises, coefficients) > standard_errors() * sandwich(influences @ rises.mT)[0]
-    walled = (clear | ~sides.any(axis=2)).all(axis=1)
-    least_rise = np.minimum(curvatures[:, 0] / 2, least_push / model.regression.unit[:, 0])
-    remainder = np.square(model.coefficients) - model.variances
-    bent = remainder[:, terms.remainder].sum(axis=1) > np.square(least_rise)
-
-    to_move = region.newton(np.zeros_like(estimate), hessian, held=pressed).inverse @ change.mT
-    slopes = influences[..., :size] + times(hessians, times(change, step.move)[:, None])
-    error, degrees = sandwich(slopes @ to_move.mT)
-    error /= np.sqrt(1 - np.minimum(4 / score[:, None] ** 2, 0.9))  # Fieller's allowance, at 95%
-    cubic = model.coefficients[:, terms.cubic]
-    if size > 1:
-        cubic = cubic + model.coefficients[:, terms.valley_cubic] / 2
-    spread = np.hypot(error, _UNSEEN_BIAS * times(to_move, cubic)) * region.extents
-    gap = abs(corrected - estimate)
-
+    regression = bowl.model.regression
     statuses = first_that_applies(
         {
-            Status.TOO_SHORT: model.regression.near.sum(axis=1) < 1.5 * len(terms) + 8,
-            Status.FLAT: ~(score > standard_errors()) | ~walled,
-            Status.MOVING: ~inside[:, 0],
-            Status.CURVED: bent,
+            Status.MOVING: (~inside & Reading(search.region, model).sees_slope)[:, 0],
+            Status.TOO_SHORT: regression.near.sum(axis=1) < 1.5 * len(regression.terms) + 8,
+            Status.FLAT: ~(
+                inside[:, 0] & (bowl.score > standard_errors()) & bowl.rises_on_every_side()
+            ),
+            Status.CURVED: bowl.is_bent(least_push),
         }
     )
     # A point that has passed no check must at least have been tried.
-    incumbent = search.incumbent
-    trusted = (statuses == Status.CONVERGED)[:, None] & ~incumbent.start_is_best
-    average = np.where(trusted, estimate, incumbent.answer)
-    margin = (
-        abs(average - estimate) + gap / 4 + hidden * region.extents + 4 * np.spacing(abs(average))
-    )
+    trusted = (statuses == Status.CONVERGED)[:, None] & ~search.incumbent.start_is_best
+    average = np.where(trusted, estimate, search.incumbent.answer)
+    error, degrees = bowl.error()
+    gap = abs(corrected - estimate)
+    margin = abs(average - estimate) + gap / 4 + hidden + 4 * np.spacing(abs(average))
     # Without a bowl there is no interval, and the region is the only guide.
-    seen = (inside[:, 0] & (score > 2))[:, None]
+    seen = inside & (bowl.score > 2)[:, None]
     finding = Finding(
         burn_in=search.evaluations // 2 - 2 * int(search.probes.counts.sum()),
         average=average,
-        spread=np.where(seen, np.hypot(spread, gap / 2), 0),
+        spread=np.where(seen, np.hypot(error, gap / 2), 0),
         margin=np.where(seen, margin, region.extents),
         degrees=degrees,
         statuses=statuses,
@@ -110,15 +86,78 @@ def check_minimum(state: TrustRegionState) -> Finding:
     return _whole(state, finding)
 
 
-def _least_squares(model: LocalModel) -> tuple[Array, Array]:
-    """The coefficients, and each probe's part of their error: (replicates, probes, terms)."""
-    regression = model.regression
-    flat = _FLAT_PRIOR * model.noise.min(axis=1, keepdims=True)
-    coefficients, covariance = regression.solve(model.noise, flat)
-    pulls = regression.rows @ covariance[:, None] / model.noise[..., None, None]
-    leverages = np.clip((pulls * regression.rows).sum(axis=3), 0, 0.99)
-    residuals = regression.residuals(coefficients) / np.sqrt(1 - leverages)
-    return coefficients, (pulls * residuals[..., None]).sum(axis=1)
+class _Bowl:
+    """Least squares around a region's centre, among the coordinates that are not pressed.
+
+    Attributes
+    ----------
+    influences : ndarray, shape (replicates, probes, terms)
+        Each probe's part of the coefficients' error.
+    score : ndarray, shape (replicates,)
+        The weakest principal curvature, in standard errors.
+    """
+
+    def __init__(self, region: Region, model: LocalModel, pressed: Flags) -> None:
+        self.region, self.model = region, model
+        regression = model.regression
+        self.terms = terms = regression.terms
+        flat = _FLAT_PRIOR * model.noise.min(axis=1, keepdims=True)
+        self.coefficients, covariance = regression.solve(model.noise, flat)
+        pulls = regression.rows @ covariance[:, None] / model.noise[..., None, None]
+        leverages = np.clip((pulls * regression.rows).sum(axis=3), 0, 0.99)
+        residuals = regression.residuals(self.coefficients) / np.sqrt(1 - leverages)
+        self.influences = (pulls * residuals[..., None]).sum(axis=1)
+
+        hessian, self.hessians = terms.hessian(self.coefficients), terms.hessian(self.influences)
+        self.step = region.newton(self.coefficients[:, : terms.size], hessian, held=pressed)
+        self.inverse = region.newton(np.zeros(pressed.shape), hessian, held=pressed).inverse
+        self.curvatures, self.directions = _principal_curvatures(region, hessian, pressed)
+        along = (self.hessians @ self.directions[:, None] * self.directions[:, None]).sum(axis=2)
+        errors = sandwich(along)[0] + np.sqrt(regression.rounding)
+        self.score = np.min(self.curvatures / errors, axis=1)
+
+    def rises_on_every_side(self) -> Flags:
+        """A wall on one side would pass for curvature. A side that a bound cuts off is left out."""
+        region = self.region
+        sides = _SIDES * np.concatenate([self.directions.mT, -self.directions.mT], axis=1)
+        points = np.clip(
+            region.centre[:, None] + sides @ region.axes.mT, region.lower, region.upper
+        )
+        sides = (points - region.centre[:, None]) @ region.to_radii.mT
+        rises = self.terms.at(sides, region.long_axis)
+        errors = sandwich(self.influences @ rises.mT)[0]
+        clear = times(rises, self.coefficients) > standard_errors() * errors
+        return np.asarray((clear | (length(sides)[..., 0] < _SIDES / 2)).all(axis=1))
+
+    def is_bent(self, least_push: Array) -> Flags:
+        """Whether the remainder exceeds the least rise, so that terms beyond it may matter too."""
+        model = self.model
+        least_rise = np.minimum(self.curvatures[:, 0] / 2, least_push / model.regression.unit[:, 0])
+        squares = np.square(model.coefficients) - model.variances
+        bent = squares[:, self.terms.remainder].sum(axis=1) > np.square(least_rise)
+        # Probes that are wider than the basin see a V or a plain, and miss its floor.
+        flattens = (model.quartic < 0) & (model.clear_quartic > _FLATTENING * least_rise[:, None])
+        return np.asarray(bent | flattens[:, 0])
+
+    def error(self) -> tuple[Array, Array]:
+        """The standard error of the minimum, and its degrees of freedom."""
+        terms, change = self.terms, self.region.extents_to_radii
+        to_move = self.inverse @ change.mT
+        move = times(change, self.step.move)[:, None]
+        slopes = self.influences[..., : terms.size] + times(self.hessians, move)
+        error, degrees = sandwich(slopes @ to_move.mT)
+        error /= np.sqrt(1 - np.minimum(4 / self.score[:, None] ** 2, 0.9))  # Fieller's, at 95%
+        cubic = self.model.coefficients[:, terms.cubic]
+        if terms.size > 1:
+            cubic = cubic + self.model.coefficients[:, terms.valley_cubic] / 2
+        # Across a V, the terms cannot tell where within its tip the minimum lies.
+        flattening = (np.maximum(-self.model.quartic, 0) + self.model.quartic_error) / (
+            self.curvatures[:, :1] / 2
+        )
+        unseen = np.hypot(
+            _UNSEEN_BIAS * times(to_move, cubic), _WITHIN_A_TIP * flattening * to_move.any(axis=2)
+        )
+        return np.hypot(error, unseen) * self.region.extents, degrees
 
 
 def _principal_curvatures(region: Region, hessian: Array, pressed: Flags) -> tuple[Array, Array]:
@@ -134,15 +173,6 @@ def _principal_curvatures(region: Region, hessian: Array, pressed: Flags) -> tup
     above_all = 2 * abs(within).sum(axis=(1, 2), keepdims=True) + np.finfo(float).tiny
     curvatures, turn = np.linalg.eigh(within + above_all * spare[:, None] * np.eye(sizes.shape[1]))
     return np.where(spare, np.inf, curvatures), basis @ turn
-
-
-def _sides(region: Region, directions: Array) -> Array:
-    """A point to each side along each direction, in radii, or zero if a bound is in the way."""
-    sides = _SIDES * np.concatenate([directions.mT, -directions.mT], axis=1)
-    points = region.centre[:, None] + sides @ region.axes.mT
-    allowed = np.clip(points, region.lower, region.upper) - region.centre[:, None]
-    sides = allowed @ region.to_radii.mT
-    return np.where(length(sides) > _SIDES / 2, sides, 0)
 
 
 def _unchecked(x: Array) -> Finding:

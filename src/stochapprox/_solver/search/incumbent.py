@@ -1,12 +1,12 @@
 """The best point that fresh values have confirmed, which every new centre must stand up to."""
 
+import math
+
 import numpy as np
 
 from stochapprox._arguments import Array
 from stochapprox._solver.box import Flags
 
-_DIFFERENT = 2  # standard errors
-_MEMORY = 0.8  # of the comparisons since the last promotion, in each round
 _NOISE_MEMORY = 0.92
 
 
@@ -30,6 +30,7 @@ class Incumbent:
         self.clearly = clearly
         self.promoted = self.start_is_best = np.zeros((len(x0), 1), bool)
         zeros = np.zeros((len(x0), 1))
+        self.trials, self.age = 0, zeros
         self.mean, self.count = zeros, zeros  # of its values
         self.scatter, self.degrees = zeros, zeros
         self.excess, self.excess_variance = zeros, zeros  # of the centres' values over its own
@@ -58,18 +59,23 @@ class Incumbent:
         # Student's tails, roughly, while the noise is known from few values.
         variance = np.fmin(2 * self.noise, paired_noise) * (1 + 2 / self.degrees) * count
         excess = np.where(same, 0, theirs - own) * count
-        self.excess = _MEMORY * self.excess + excess
-        self.excess_variance = _MEMORY**2 * self.excess_variance + variance
+        self.trials += 1
+        self.age = self.age + 1
+        memory = 1 - 2 / (self.age + 9)  # about the later half of the trials against this point
+        self.excess = memory * self.excess + excess
+        self.excess_variance = memory**2 * self.excess_variance + variance
         latest, lately = excess / np.sqrt(variance), self.excess / np.sqrt(self.excess_variance)
         worse: Flags = np.fmax(latest, lately) > self.clearly
-        better = ~worse & (np.fmin(latest, lately) < -_DIFFERENT)
+        # The least of so many normal scores, so that the point does not drift by luck.
+        better = ~worse & (np.fmin(latest, lately) < -math.sqrt(2 * math.log(2 + self.trials)))
 
-        self.answer = np.where(np.fmax(latest, lately) > _DIFFERENT, self.point, centre)
+        self.answer = np.where(better | ((latest < 2) & (lately < 1)), centre, self.point)
         self.promoted = self.promoted | better
         self.start_is_best = worse & ~self.promoted
         self.point = np.where(better, centre, self.point)
         self.mean = np.where(better, theirs, self.mean)
         self.count = np.where(better, count, self.count)
+        self.age = np.where(worse | better, 0, self.age)
         self.excess = np.where(worse | better, 0, self.excess)
         self.excess_variance = np.where(worse | better, 0, self.excess_variance)
         return worse

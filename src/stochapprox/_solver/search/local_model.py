@@ -150,6 +150,19 @@ class LocalModel:
         return self.regression.terms.hessian(self.coefficients)
 
     @property
+    def quartic(self) -> Array:
+        return self.coefficients[:, self.regression.terms.cubic.stop, None]
+
+    @property
+    def quartic_error(self) -> Array:
+        return np.sqrt(abs(self.variances[:, self.regression.terms.cubic.stop, None]))
+
+    @property
+    def clear_quartic(self) -> Array:
+        """Its size, less two standard errors."""
+        return np.maximum(abs(self.quartic) - 2 * self.quartic_error, 0)
+
+    @property
     def shows_anything(self) -> Array:
         """Whether it explains far more of the values than a slope fitted to noise would."""
         products = (self.regression.products / self.noise[..., None]).sum(axis=1)

@@ -12,7 +12,7 @@ import numpy as np
 from stochapprox._arguments import Array
 from stochapprox._solver.box import BoxStep, Flags, newton_in_box, times
 from stochapprox._solver.search.local_model import LocalModel
-from stochapprox._solver.search.probes import BEND, INNER, OUTER
+from stochapprox._solver.search.probes import BEND, INNER, LEVEL, OUTER
 
 _LONGEST_STEP = 1.2  # radii
 _CAUTION = 1.5  # the step takes the curvature to be at least this many of its standard errors
@@ -21,9 +21,10 @@ _RESHAPING = 0.4  # the power of the curvature by which an axis shrinks, and its
 _ALLOWED_BIAS = 10  # standard errors of a plain slope. The fit removes it, and can just see it
 _ALLOWED_SHARE = 0.1  # of a slope that is far above the noise
 _MISFIT = 4  # times the pure noise, in variance
-_WIDER_NOISE = 7  # the outer pair's variance over the inner's, at which it is no more use
+_FLATTENING, _STEEPENING = 0.1, 1  # the most that the quartic term may be, beside the rise
 _CLEAR_RISE = 120  # standard errors of a mean, at which the check can vouch for the curvature
 _WIDEST = 0.7  # of a coordinate's scale
+_IF_NEEDED = 3  # times that, on the way to a distant minimum or around a faint one
 _ROOM = 0.8  # of the distance to a bound, where f is often steep
 _PRECISION = 1e-13  # of x
 _MOST_ELONGATED = 1e7
@@ -121,7 +122,6 @@ class Reading:
         self.error = 2 * np.sqrt(
             abs(variances[:, terms.curvature]).sum(1, keepdims=True) / terms.size
         )
-        self.quartic = model.coefficients[:, terms.cubic.stop, None]
         self.sees_slope = self.slope**2 > 4 * variances[:, : terms.size].sum(axis=1, keepdims=True)
         self.sees_rise = self.rise > 3 * self.mean_error
 
@@ -140,22 +140,7 @@ def next_region(
     size = np.clip(_wanted_size(region, model, reading, pure_noise), region.shrinking, growth)
     axes = region.axes @ _reshaping(region, reading) * size[..., None]
 
-    unknowns = len(region.scales)
-    error = np.sqrt(
-        unknowns * model.noise[:, BEND, None] / 4 / model.regression.draws[:, BEND, None]
-    )
-    faint_bowl = reading.sees_rise & (reading.rise < _CLEAR_RISE * error)
-    faint_bowl &= reading.quartic > -reading.rise / 10  # or wider probes would rise no further
-    widest = _WIDEST * unknowns**0.5 * region.sizes
-    room = _ROOM * np.minimum(centre - region.lower, region.upper - centre)
-    # A bowl that one draw shows would show a steep wall too, and a bound leaves one way to look.
-    clear_bowl = reading.sees_rise & (reading.rise**2 > model.noise[:, OUTER, None])
-    room = np.where(clear_bowl | (room < region.extents / 20), np.inf, room)
-    limit = np.minimum(widest * np.where(on_the_way | faint_bowl, 3, 1), room)
-    limit = np.where(model.shows_anything, limit, np.minimum(widest, room) * blind_growth)
-    # One that is too wide comes back slowly, once there is something to see.
-    kept = region.extents * np.where(model.shows_anything, np.where(room < widest, 0.9, 0.97), 1)
-    limit = np.minimum(np.maximum(limit, kept), (region.upper - region.lower) / 2)
+    limit = _widest_extents(region, centre, model, reading, on_the_way, blind_growth)
     extents = length(axes)[..., 0]
     least = 100 * _PRECISION * np.maximum(abs(centre), region.finest / 1000)
     axes *= (np.maximum(np.minimum(extents, limit), least) / extents)[..., None]
@@ -195,13 +180,50 @@ def _wanted_size(region: Region, model: LocalModel, reading: Reading, pure_noise
 
     bias = length(model.coefficients[:, regression.terms.cubic])
     by_bias = np.maximum(_ALLOWED_BIAS * slope_error / unknowns**0.25, harmless) / bias
-    # What the terms leave out shows as noise that repeated values lack, or that the radius swells.
+    # What the terms leave out shows as noise that repeated values lack.
     explained = pure_noise / regression.unit / regression.unit + regression.rounding
-    misfit = np.maximum(1 - _MISFIT * explained / outer, 0)
+    noisiest = model.noise[:, :LEVEL].max(axis=1, keepdims=True)
+    misfit = np.maximum(noisiest - _MISFIT * explained, 0) / outer
     by_misfit = harmless / (slope_error * np.sqrt(misfit))
-    by_swelling = np.where(slope_error > rounding, _WIDER_NOISE * inner / outer, 1)
+    # Probes that reach past the rim of a basin, or far up its walls, say little of its floor.
+    allowed = np.where(model.quartic < 0, _FLATTENING, _STEEPENING) * (reading.rise + reading.slope)
+    by_bend = allowed / model.clear_quartic
     # The powers go half of the way, since the same probes will be read again in the next round.
-    return np.fmin(by_bias ** (1 / 6), np.fmin(by_misfit, by_swelling) ** (1 / 4))
+    return np.fmin(by_bias ** (1 / 6), np.fmin(by_misfit, by_bend) ** (1 / 4))
+
+
+def _widest_extents(
+    region: Region,
+    centre: Array,
+    model: LocalModel,
+    reading: Reading,
+    on_the_way: Flags,
+    blind_growth: Array,
+) -> Array:
+    """Probes stay within the scale of x, and clear of the bounds, unless they see too little."""
+    unknowns = len(region.scales)
+    widest = _WIDEST * unknowns**0.5 * region.sizes
+    square_error = model.noise[:, BEND, None] / 4 / model.regression.draws[:, BEND, None]
+    faint = reading.rise < _CLEAR_RISE * np.sqrt(unknowns * square_error)
+    faint &= model.quartic > -_FLATTENING * reading.rise  # or wider probes would rise no further
+    room = _ROOM * np.minimum(centre - region.lower, region.upper - centre)
+    # A bowl that one draw shows would show a steep wall too, and a bound leaves one way to look.
+    clear_bowl = reading.sees_rise & (reading.rise**2 > model.noise[:, OUTER, None])
+    room = np.where(clear_bowl | (room < region.extents / 20), np.inf, room)
+    # Around a faint minimum, the fewer the unknowns, the sooner the remainder would show one.
+    room *= np.where(
+        faint & ~reading.sees_slope, np.minimum(blind_growth, 1 + 4 / max(unknowns, 2)), 1
+    )
+    sighted = model.shows_anything
+    needed = np.where(reading.sees_rise, _IF_NEEDED, np.minimum(blind_growth, _IF_NEEDED))
+    limit = np.where(
+        faint, np.maximum(widest, needed * widest * region.scales / region.sizes), widest
+    )
+    limit = np.minimum(np.where(on_the_way, _IF_NEEDED * widest, limit), room)
+    limit = np.where(sighted, limit, np.minimum(widest, room) * blind_growth)
+    # One that is too wide comes back slowly, once there is something to see.
+    kept = region.extents * np.where(sighted, np.where(room < widest, 0.9, 0.97), 1)
+    return np.minimum(np.maximum(limit, kept), (region.upper - region.lower) / 2)
 
 
 def _reshaping(region: Region, reading: Reading) -> Array:

@@ -67,10 +67,15 @@ def write(record: StepperRecord, path: Path) -> None:
 
 
 def _refuse_to_lose(path: Path, steps: Any) -> None:
+    if not path.is_file() or not path.stat().st_size:
+        return
     try:
         saved = list(json.loads(path.read_bytes())["steps"])
-    except (OSError, ValueError, TypeError, KeyError):  # there are no measurements to read
-        return
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise FileExistsError(
+            f"{path} is damaged, or is not a Stepper's file, and saving would lose what it holds: "
+            "move it, or save under another name"
+        ) from None
     if saved != steps[: len(saved)]:
         raise FileExistsError(
             f"{path} holds measurements that this stepper lacks, and saving would lose them: load "
