@@ -51,7 +51,10 @@ def _aimed(summary: Summary, loop: Loop, fit: LocalFit | None) -> Summary:
     if loop.settings.constrained:
         aimed, root = root, constrain_step(loop.x, root, loop.settings)
         if not loop.settings.minimises:  # the root may lie just beyond, where the steps aimed
-            summary = replace(summary, lag=abs(aimed - root))
+            # Iterates that are kept to one side of it lean on a gain that they measure poorly.
+            held = (loop.history.constrained_at > summary.burn_in)[:, None]
+            leaning = held * _GAIN_ERROR * abs(root - summary.mean_x)
+            summary = replace(summary, lag=abs(aimed - root) + leaning)
     return replace(summary, average=root)
 
 
