@@ -117,6 +117,11 @@ def _slowest_mix(loop: Loop, summary: Summary, judged: Flags) -> Array:
         return np.where(several, np.nan, np.inf)
     hidden = max(loop.settings.rule.correlation_time / path.spacing, 1)
     fewest = hidden * path.fewest_relaxations(summary.burn_in, judged)
+    # Picking the slowest of many makes any mix look slower than it is, a flat one too. This undoes
+    # that for one at the threshold, by the bias of a sample eigenvalue that is above the rest.
+    typical = np.median(np.where(judged, summary.relaxations, np.inf), axis=1)
+    selection = 1.7 * judged.sum(axis=1) * _FEWEST_RELAXATIONS / typical**2
+    fewest *= 1 + np.fmin(selection, 0.5)
     if loop.tuner is not None and loop.tuner.group_size > 1:
         # A matrix of gains turns as it is learned, which can hide a flat mix from the path.
         memory = np.maximum(loop.tuner.memory.correlation_time().mean(axis=1), 1)
