@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_TUNER = "_solver.stored.release_1:StoredTuner"
+_REPLACED = "_solver.stored.release_1:StoredSearchPart"
 # By old module: the module that now has its names, and those that changed, as "module:name".
 MOVED: dict[str, tuple[str, dict[str, str]]] = {
     **{
@@ -23,7 +23,7 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
         }.items()
         for name in names.split()
     },
-    "_solver.retreat": ("_solver", {"Retreat": _TUNER}),
+    "_solver.retreat": ("_solver", {"Retreat": _REPLACED}),
     "_solver.summary": ("_solver", {"Summary": "_solver.stored.release_2:StoredSummary"}),
     "compression._placements": (
         "compression._oracles",
@@ -72,8 +72,8 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
             "Settings": "_solver.stored.release_1:StoredSettings",
         },
     ),
-    "solver.matrix_tuner": ("_solver.stored.release_1", {"MatrixTuner": _TUNER}),
-    "solver.moments": ("_solver.stored.release_1", {"Moments": _TUNER}),
+    "solver.matrix_tuner": ("_solver.stored.release_1", {"MatrixTuner": _REPLACED}),
+    "solver.moments": ("_solver.stored.release_1", {"Moments": _REPLACED}),
     "solver.oracles": ("_solver.oracles", {"_FunctionFeed": "_solver.oracles:FunctionState"}),
     "solver.rules": (
         "_solver.rules",
@@ -88,7 +88,7 @@ MOVED: dict[str, tuple[str, dict[str, str]]] = {
         },
     ),
     "solver.run": ("_solver.run", {"solve": "_solver.solve:solve"}),
-    "solver.scalar_tuner": ("_solver.stored.release_1", {"ScalarTuner": _TUNER}),
+    "solver.scalar_tuner": ("_solver.stored.release_1", {"ScalarTuner": _REPLACED}),
     "solver.schedules": ("_solver.schedules", {}),
     "solver.tally": (
         "_solver.records.running_sums",

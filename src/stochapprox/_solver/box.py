@@ -35,7 +35,6 @@ class BoxStep:
 
     move: Array
     force: Array  # what is left of the field, where it presses a coordinate to its bound
-    inverse: Array  # of the slope, among the other coordinates
 
 
 def newton_in_box(value: Array, slope: Array, lower: Array, upper: Array) -> BoxStep:
@@ -48,12 +47,11 @@ def newton_in_box(value: Array, slope: Array, lower: Array, upper: Array) -> Box
     for _ in range(_PIVOTS):
         pressed = at_lower | at_upper
         move = np.where(at_lower, lower, np.where(at_upper, upper, 0))
-        inverse = free_inverse(slope, pressed)
-        move = move + times(inverse, value - times(slope, move))
+        move = move + times(free_inverse(slope, pressed), value - times(slope, move))
         force = value - times(slope, move)
         outward = np.where(at_lower, np.minimum(force, 0), at_upper * np.maximum(force, 0))
         at_lower = fixed | np.where(at_lower, force < 0, move < lower)
         at_upper = ~fixed & np.where(at_upper, force > 0, move > upper)
         if ((at_lower | at_upper) == pressed).all():
             break
-    return BoxStep(np.clip(move, lower, upper), outward, inverse)
+    return BoxStep(np.clip(move, lower, upper), outward)

@@ -181,8 +181,10 @@ class Stepper:
         return plain.flatten(vars(self))
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update(plain.rebuild(stored) if "version" in stored else stored)
-        if "version" not in stored:
+        if "version" in stored:
+            vars(self).update(plain.rebuild(stored))
+        else:
+            vars(self).update(stored)
             release_2.upgrade_loop(self._loop)
 
     def __repr__(self) -> str:

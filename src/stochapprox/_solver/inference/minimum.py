@@ -15,10 +15,11 @@ from dataclasses import replace
 import numpy as np
 
 from stochapprox._arguments import Array
-from stochapprox._solver.box import Flags, times
+from stochapprox._solver.box import Flags, free_inverse, times
 from stochapprox._solver.inference.finding import Finding, sandwich, standard_errors
 from stochapprox._solver.search.local_model import LocalModel
-from stochapprox._solver.search.region import Reading, Region, length
+from stochapprox._solver.search.next_region import Reading
+from stochapprox._solver.search.region import Region, length
 from stochapprox._solver.search.trust_region import WINDOW, TrustRegionState
 from stochapprox._solver.status import Status, first_that_applies
 
@@ -110,7 +111,8 @@ class _Bowl:
 
         hessian, self.hessians = terms.hessian(self.coefficients), terms.hessian(self.influences)
         self.step = region.newton(self.coefficients[:, : terms.size], hessian, held=pressed)
-        self.inverse = region.newton(np.zeros(pressed.shape), hessian, held=pressed).inverse
+        change = region.extents_to_radii
+        self.inverse = free_inverse(change.mT @ hessian @ change, pressed)
         self.curvatures, self.directions = _principal_curvatures(region, hessian, pressed)
         along = (self.hessians @ self.directions[:, None] * self.directions[:, None]).sum(axis=2)
         errors = sandwich(along)[0] + np.sqrt(regression.rounding)
@@ -188,16 +190,10 @@ def _unchecked(x: Array) -> Finding:
 
 def _whole(state: TrustRegionState, finding: Finding) -> Finding:
     """With the coordinates that equal bounds fix."""
-    spread, margin, degrees = (
-        np.zeros_like(state.x0),
-        np.zeros_like(state.x0),
-        np.ones_like(state.x0),
+    return replace(
+        finding,
+        average=state.whole(finding.average),
+        spread=state.whole(finding.spread, 0),
+        margin=state.whole(finding.margin, 0),
+        degrees=state.whole(finding.degrees, 1),
     )
-    for whole, part in (
-        (spread, finding.spread),
-        (margin, finding.margin),
-        (degrees, finding.degrees),
-    ):
-        whole[:, state.free] = part
-    average = state.whole(finding.average)
-    return replace(finding, average=average, spread=spread, margin=margin, degrees=degrees)

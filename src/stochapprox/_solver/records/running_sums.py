@@ -123,14 +123,14 @@ class RunningSums:
             self.end: int | None = max(2 * step, 1)
         else:
             self.end = self.fixed_burn_in if step < self.fixed_burn_in else None
-        oldest = self.burn_in(step)
+        oldest = self._burn_in(step)
         for first, end in pairwise(self.segments):
             if first < oldest and self.fixed_burn_in is None:
                 dropped = Stretch.of(end - first, self.segments[first])
                 self.earlier = [*self.earlier, dropped][-_EARLIER_DOUBLINGS:]
         self.segments = {first: sums for first, sums in self.segments.items() if first >= oldest}
 
-    def burn_in(self, step: int) -> int:
+    def _burn_in(self, step: int) -> int:
         if self.fixed_burn_in is not None:
             return self.fixed_burn_in if step > self.fixed_burn_in else 0
         quarter = step // 4
@@ -140,7 +140,7 @@ class RunningSums:
         return self.sums[WEIGHTED].reshape(self.shape)
 
     def summary(self, step: int) -> Summary:
-        burn_in = self.burn_in(step)
+        burn_in = self._burn_in(step)
         count = step - burn_in
         firsts = [first for first in self.segments if burn_in <= first < step]
         segments = [

@@ -137,9 +137,7 @@ class LocalModel:
     regression: Regression
     coefficients: Array
     covariance: Array
-    noise: (
-        Array  # the variance of one draw of each kind of contrast, with whatever the model misses
-    )
+    noise: Array  # the variance of one draw of each kind of contrast, misfit included
 
     @property
     def gradient(self) -> Array:

@@ -24,8 +24,9 @@ from stochapprox._solver.objective import Objective, ValuesState
 from stochapprox._solver.search import local_model
 from stochapprox._solver.search.incumbent import Incumbent
 from stochapprox._solver.search.local_model import LocalModel, Regression
+from stochapprox._solver.search.next_region import next_region
 from stochapprox._solver.search.probes import BEND, Probes
-from stochapprox._solver.search.region import Region, length, next_region
+from stochapprox._solver.search.region import Region, length
 from stochapprox._solver.search.scales import scales_of, shows_scale
 
 MAX_MODEL_UNKNOWNS = 15  # the fit's cost grows as their sixth power
@@ -161,9 +162,9 @@ class TrustRegionState(ValuesState):
         self.values = np.full((len(x0), 2), np.nan)  # the latest pair that succeeded
         self.repeating = False  # whether this step has failed before, which its seed would repeat
 
-    def whole(self, free_part: Array) -> Array:
-        """With the fixed coordinates put back."""
-        points = self.x0.copy()
+    def whole(self, free_part: Array, fixed: float | None = None) -> Array:
+        """With the fixed coordinates put back: their own values, unless one is given."""
+        points = self.x0.copy() if fixed is None else np.full_like(self.x0, fixed)
         points[:, self.free] = free_part
         return points
 

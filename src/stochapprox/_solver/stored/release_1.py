@@ -20,7 +20,7 @@ class StoredRuleState:
     """Only holds its attributes, until the loop reads them."""
 
 
-class StoredTuner:
+class StoredSearchPart:
     """The same, for a part of the search that has been replaced."""
 
 
