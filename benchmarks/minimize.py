@@ -106,16 +106,20 @@ def report_valley() -> None:
             row(name, [f"{mine:.2g}", f"{bobyqa(objective, evaluations):.2g}"])
 
 
-def verdicts(name: str, runs: int) -> Outcome:
+def verdicts(name: str, runs: int) -> tuple[Outcome, float]:
+    """With the largest excess of a run that converged, in the noise's standard deviations."""
     objective, evaluations, bounds, best = BOUNDED[name]
     settings = {"bounds": bounds, "replicates": runs, "seed": 0}
-    return outcome_of(sa.minimize(objective, objective.start, evaluations, **settings), best)
+    run = sa.minimize(objective, objective.start, evaluations, **settings)
+    excesses = objective.mean(run.average[run.converged]) - objective.mean(best)
+    return outcome_of(run, best), excesses.max(initial=0) / objective.noise
 
 
 def report_bounds() -> None:
-    header("problem", COLUMNS)
+    header("problem", [*COLUMNS, "largest excess ÷ noise"])
     for name in BOUNDED:
-        row(name, cells_of([verdicts(name, 400)]))
+        outcome, largest = verdicts(name, 400)
+        row(name, [*cells_of([outcome]), f"{largest:.2g}"])
 
 
 if __name__ == "__main__":

@@ -37,12 +37,16 @@ def recording(objective, points):
 @pytest.mark.parametrize(
     "name",
     [
+        "sphere, 2, 200, 0.1",
         "rosenbrock, 2, 200, 0.1",
+        "rosenbrock, 10, 2000, 0.1",
+        "exponential, 10, 2000, 0.1",
         "rotated_ellipsoid, 30, 2000, 1.0",
         "exponential, 2, 2000, 1.0",
     ],
 )
-def test_the_excess_is_within_three_times_that_of_the_best_spsa(name):
+def test_the_excess_is_within_three_times_that_of_the_best_spsa(name, monkeypatch):
+    monkeypatch.setattr("benchmarks.minimize.RUNS", 9)
     objective, evaluations = {each: rest for each, *rest in problems(held_aside=False)}[name]
     with np.errstate(all="ignore"):
         assert excess(objective, ours(objective, evaluations).average) <= 3 * best_spsa(
@@ -290,10 +294,18 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 @pytest.mark.slow
-def test_a_lopsided_minimum_beside_a_plateau_is_covered():
-    result = verdicts("the same, 2000 evaluations", 200)
-    assert result.converged >= 50
-    assert result.coverage >= 0.92
+@pytest.mark.parametrize(
+    ("name", "runs", "least_converged"),
+    [
+        ("the squared miss of a logistic response, 8000 evaluations", 400, 161),
+        ("the same, 2000 evaluations", 200, 50),
+    ],
+)
+def test_a_lopsided_minimum_is_covered_and_its_plateau_never_converges(name, runs, least_converged):
+    result, largest_excess = verdicts(name, runs)
+    assert result.converged >= least_converged
+    assert result.coverage > 0.92
+    assert largest_excess < 1  # the plateau's is 2.8
 
 
 def peak(x, rng):

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.linalg import eigh
 
 import stochapprox as sa
-from benchmarks.battery import outcome
+from benchmarks.battery import outcome, outcome_of
 from benchmarks.battery_problems import CASES, HELD_ASIDE, collinear_least_squares, redundant
 from benchmarks.small_budgets import RESPONSES, error_ratio
 from stochapprox._solver.records.thinned_path import ThinnedPath
@@ -33,8 +33,12 @@ def test_the_battery_is_large_and_a_third_is_held_aside():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["x of 1e9, from 0", "up an exponential", "on a bound"])
 def test_hard_problems_converge_and_are_covered(name):
-    result = outcome(CASES[name], 600)
+    case = CASES[name]
+    run = sa.solve(case.make_oracle(), case.start, replicates=600, seed=0, **case.settings)
+    result = outcome_of(run, case.root)
+    low, high = run.confidence_interval()
     assert result.converged >= 0.9 * result.runs
+    assert (abs(run.average - case.root) <= 5 * (high - low) / 2)[run.converged].all()
     assert 0.92 <= result.coverage <= 0.98
 
 

@@ -25,18 +25,20 @@ def bowl(x, rng=None):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "least_converged"),
     [
-        "100/x + x in 1 to 10⁴",
-        "the same, 300 evaluations",
-        "a parabola 0.3 inside 0 to 100",
-        "one of two on a bound",
+        ("100/x + x in 1 to 10⁴", 80),
+        ("the same, 300 evaluations", 70),
+        ("the same in 1 to 10³", 70),
+        ("a parabola 0.3 inside 0 to 100", 80),
+        ("one of two on a bound", 70),
     ],
 )
-def test_a_minimum_near_a_bound_is_told_from_one_on_it(name):
-    result = verdicts(name, 100)
-    assert result.converged >= 70
+def test_a_minimum_near_a_bound_is_told_from_one_on_it(name, least_converged):
+    result, largest_excess = verdicts(name, 100)
+    assert result.converged >= least_converged
     assert result.coverage >= 0.92
+    assert largest_excess < 0.2
 
 
 @pytest.mark.parametrize("x0", [1, [1, 2], np.ones(20)])
@@ -83,13 +85,17 @@ def test_a_step_that_lands_on_the_root_converges(step_size):
     assert sa.solve(lambda x, rng: 2 - x, 0, 100, step_size=step_size).converged
 
 
-@pytest.mark.parametrize(("upper", "status"), [(25, "at_a_bound"), (100, "too_short")])
-def test_a_short_experiment_says_whether_it_is_stuck(upper, status):
+@pytest.mark.parametrize(
+    ("upper", "status", "words"),
+    [(25, "at_a_bound", "against the bounds"), (100, "too_short", "too short")],
+)
+def test_a_short_experiment_says_whether_it_is_stuck(upper, status, words):
     rng, stepper = np.random.default_rng(17), sa.Stepper(10.0, bounds=(0, upper))
     for _ in range(40):
         dose = round(stepper.ask(), 1)
         stepper.tell(60 - rng.normal(100 * dose / (20 + dose), 3), x=dose)
     assert stepper.result().status == status
+    assert words in stepper.result().message
 
 
 @pytest.mark.parametrize(

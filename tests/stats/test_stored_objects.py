@@ -49,6 +49,7 @@ def test_a_pickled_run_opens_whole_and_goes_on(name):
     pickled, (answers, later_answers) = ENTRIES["run", name]
     opened = pickle.loads(pickled)
     stored_again = pickle.dumps(opened)
+    assert b"stochapprox.solver" not in stored_again
     assert b"_solver.loop" not in stored_again
     assert np.array_equal(opened.status == sa.Status.CONVERGED, opened.converged)
     now, later = plain(ANSWERS["run"](opened))
