@@ -20,13 +20,14 @@ class Study:
     settings: dict[str, Any]
     y: str = "DV"
     group: str = "ID"
+    output: str | None = None
 
     def fit(self, seed: int = 0, **changes: Any) -> MixedEffectsFit:
         model = MixedEffects(**self.settings | changes)
-        return model.fit(self.frame, self.y, self.group, seed=seed)
+        return model.fit(self.frame, self.y, self.group, output=self.output, seed=seed)
 
 
-def _log_normal(model: Any, start: dict[str, float], **settings: Any) -> dict[str, Any]:
+def log_normal(model: Any, start: dict[str, float], **settings: Any) -> dict[str, Any]:
     return {"model": model, "start": start, "positive": list(start), **settings}
 
 
@@ -35,7 +36,7 @@ def phenobarbital(folder: Path) -> Study:
     per_kilogram = Covariate("WT", 1, form="power", coefficient=1)
     covariates = {"CL": per_kilogram, "V": [per_kilogram, "LOW"]}
     start = {"CL": 0.005, "V": 1}
-    settings = _log_normal(pk.Compartments(1), start, covariates=covariates, outcome="proportional")
+    settings = log_normal(pk.Compartments(1), start, covariates=covariates, outcome="proportional")
     return Study(frame, settings)
 
 
@@ -43,7 +44,7 @@ def warfarin(folder: Path) -> Study:
     frame = pd.read_csv(folder / "warfarin.csv").rename(columns=str.upper)
     start = {"ka": 1, "V": 8, "CL": 0.1, "lag": 0.5}
     frame = frame[frame["DVID"] == "cp"].drop(columns="DVID")
-    return Study(frame, _log_normal(ORAL, start, outcome="combined"))
+    return Study(frame, log_normal(ORAL, start, outcome="combined"))
 
 
 def saturable(folder: Path) -> Study:
@@ -54,7 +55,7 @@ def saturable(folder: Path) -> Study:
         output=lambda central, V: central / V,
     )
     start = {"V": 50, "Vmax": 700, "Km": 400}
-    return Study(frame, _log_normal(model, start, outcome="proportional"))
+    return Study(frame, log_normal(model, start, outcome="proportional"))
 
 
 def toenail(folder: Path) -> Study:
@@ -89,5 +90,5 @@ def censored_study(subjects: int, seed: int) -> tuple[Study, pd.Series]:
     frame["CENS"] = 1 * ((measured < limit) & (frame.AMT == 0))
     truth = typical | {f"var({name})": each**2 for name, each in deviations.items()}
     truth |= {"sd(additive error)": 0.1, "sd(proportional error)": 0.1}
-    settings = _log_normal(ORAL, {"ka": 1, "V": 20, "CL": 2}, outcome="combined")
+    settings = log_normal(ORAL, {"ka": 1, "V": 20, "CL": 2}, outcome="combined")
     return Study(frame, settings), pd.Series(truth)

@@ -37,6 +37,7 @@ def solve(
     derivatives: int,
     method: int,
     max_steps: int,
+    longest_step: float,
     library: Any,
 ) -> bool:
     """Integrate from `state` at 0, put the state at each of `times` in a row of `path`, and tell
@@ -66,7 +67,7 @@ def solve(
         1,
         tolerances.ctypes.data + tolerances.itemsize,
         1,
-        np.inf,  # the longest step
+        longest_step,
         0.0,  # the first step, which the solver then chooses
         False,  # keep the solver
     )

@@ -1,17 +1,23 @@
 """A model's predictions for one event table, with all that does not change prepared once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from stochapprox._arguments import Array
-from stochapprox.pk._columns import find
+from stochapprox._tables.cells import find
+from stochapprox._tables.labels import Label
+from stochapprox._tables.table import rows_of
+from stochapprox.pk import _invented_rows
+from stochapprox.pk._advice import on_records
 from stochapprox.pk._records import MODELLED_DURATION, MODELLED_RATE, EventTable
 from stochapprox.pk._schedule import ACTION, DOSE_PARAMETERS, GIVEN, INFLOW, MAX_OVERLAP
 
 MAX_DOSES = 100_000  # of one subject, up to its last record
 Parameters = Mapping[str, Array]
+Predictor = Callable[[Parameters, Parameters], Array]
 
 
 class ParameterSlots(NamedTuple):
@@ -41,81 +47,56 @@ def dose_parameter(name: str, compartment: int) -> str:
 
 
 class DosingDesign:
-    """`kernel` is `_closed_form.predict` or `_integration.predict`, which begin alike."""
-
     def __init__(
-        self,
-        table: EventTable,
-        slots: ParameterSlots,
-        check_parameters: Callable[[list[str]], None],
-        kernel: Callable[..., None],
-        kernel_arguments: tuple[Any, ...],
+        self, events: EventTable, slots: ParameterSlots, solver: Callable[["Part"], Predictor]
     ) -> None:
-        self.table, self.observed = table, table.observed
-        self._slots, self._check_parameters = slots, check_parameters
-        self._kernel, self._kernel_arguments = kernel, kernel_arguments
-        self._most_records = int(np.diff(table.starts).max())
-        self._most_actions = _most_actions(table)
+        self.events, self.slots, self._solver = events, slots, solver
+        self.most_actions = _most_actions(events)
         self._layouts: dict[tuple[tuple[str, ...], ...], tuple[Array, Array, bool]] = {}
 
-    def predictor(self, rows: Array) -> Callable[[Parameters, Parameters], Array]:
-        """A function of the parameters by subject and by row, of shape (draws, chosen rows)."""
-        rows = np.asarray(rows, bool)
-        records, subjects = self.table.records, len(self.table.starts) - 1
-        if rows.shape != records.shape:
-            raise ValueError(f"rows must have shape {records.shape}, not {rows.shape}")
-        columns = np.where(rows, np.cumsum(rows) - 1, -1)
-        spans, chosen = _spans(self.table, rows), int(rows.sum())
+    def predictor(self, subjects: Array, outputs: Array, names: Sequence[Label] = ()) -> Predictor:
+        """A function of those subjects' parameters, by subject and by row.
 
-        def predict(by_subject: Parameters, by_row: Parameters) -> Array:
-            subject_slots, row_slots, doses_vary = self._layout(tuple(by_subject), tuple(by_row))
-            draws = _draws([*by_subject.values(), *by_row.values()])
-            result = np.empty((draws, chosen))
-            self._kernel(
-                result,
-                _stack(by_subject, draws, subjects),
-                _stack(by_row, draws, len(records)),
-                subject_slots,
-                row_slots,
-                self._slots.defaults.copy(),
-                doses_vary,
-                records,
-                spans,
-                columns,
-                # Each call has its own scratch, so threads can share a predictor.
-                np.empty(self._most_actions, ACTION),
-                np.empty(self._most_records, GIVEN),
-                np.empty(self._slots.compartments, INFLOW),
-                *self._kernel_arguments,
-            )
-            return result
+        `outputs` has a code for each of their rows, and −1 for one that is not predicted. The
+        result has shape (draws, predicted rows).
+        """
+        return self._solver(Part(self, subjects, outputs))
 
-        return predict
+    def notes(self) -> list[str]:
+        return on_records(self.events)
 
-    def _layout(
+    def on_grid(self, x: str, grid: Array) -> tuple[pd.DataFrame, Array]:
+        if find(self.events.frame, "TIME").name != x:  # type: ignore[union-attr]
+            raise ValueError(f"the curves of an event table are against TIME, not {x!r}")
+        return _invented_rows.with_times(self.events, grid)
+
+    def probe(self) -> tuple[dict[str, Any], Array]:
+        return _invented_rows.probe(self.events)
+
+    def layout(
         self, by_subject: tuple[str, ...], by_row: tuple[str, ...]
     ) -> tuple[Array, Array, bool]:
+        """The slots of those parameters, and whether any of them acts on the doses."""
         if (by_subject, by_row) not in self._layouts:
             names = [*by_subject, *by_row]
-            self._check_parameters(names)
             self._check_modelled_infusions(names)
             self._layouts[by_subject, by_row] = (
-                np.array([self._slots.positions[name] for name in by_subject], np.int64),
-                np.array([self._slots.positions[name] for name in by_row], np.int64),
-                any(map(self._slots.acts_on_doses, names)),
+                np.array([self.slots.positions[name] for name in by_subject], np.int64),
+                np.array([self.slots.positions[name] for name in by_row], np.int64),
+                any(map(self.slots.acts_on_doses, names)),
             )
         return self._layouts[by_subject, by_row]
 
     def _check_modelled_infusions(self, names: list[str]) -> None:
-        in_table_order = self.table.records[np.argsort(self.table.records["row"])]
-        has_rates = find(self.table.frame, "RATE") is not None
-        for compartment in range(self._slots.compartments):
+        in_table_order = self.events.records[np.argsort(self.events.records["row"])]
+        has_rates = find(self.events.frame, "RATE") is not None
+        for compartment in range(self.slots.compartments):
             for code, kind in ((MODELLED_RATE, "rate"), (MODELLED_DURATION, "duration")):
                 name = dose_parameter(kind, compartment)
                 needs_it = in_table_order["rate"] == code
                 needs_it &= in_table_order["compartment"] == compartment
                 if name not in names:
-                    self.table.refuse(needs_it, "RATE", f"which needs the parameter {name!r}")
+                    self.events.refuse(needs_it, "RATE", f"which needs the parameter {name!r}")
                 elif not has_rates and in_table_order["amount"].any() and not needs_it.any():
                     raise ValueError(
                         f"the parameter {name!r} acts on doses whose RATE is {code}, "
@@ -123,10 +104,87 @@ class DosingDesign:
                     )
 
 
-def _most_actions(table: EventTable) -> int:
+class Part:
+    """Some subjects of a design, with their rows numbered from 0.
+
+    Attributes
+    ----------
+    rows, outputs
+        The rows that are predicted, and the output of each.
+    subjects, times
+        Of every row.
+    """
+
+    def __init__(self, design: DosingDesign, subjects: Array, outputs: Array) -> None:
+        table = design.events.table
+        in_table = rows_of(subjects, table.firsts, table.counts)
+        counts = table.counts[subjects]
+        self.design, self.firsts = design, np.cumsum(counts) - counts
+        self.records = design.events.records[in_table]
+        self.records["row"] += np.arange(len(in_table)) - in_table
+        self.subjects = np.arange(len(subjects)).repeat(counts)
+        self.times = np.empty(len(in_table))
+        self.times[self.records["row"]] = self.records["time"]
+        self.rows = np.flatnonzero(outputs >= 0)
+        self.outputs = outputs[self.rows].astype(np.int64)
+
+    def at_rows(
+        self, name: str, by_subject: Parameters, by_row: Parameters, rows: Any = slice(None)
+    ) -> Array:
+        if name in by_row:
+            return by_row[name][..., rows]
+        values = by_subject[name]
+        return values[..., self.subjects[rows]] if np.ndim(values) else values
+
+    def solver(self, kernel: Callable[..., None], *own_arguments: Any) -> Predictor:
+        """`kernel` is `_closed_form.predict` or `_integration.predict`, which begin alike."""
+        design, records, slots = self.design, self.records, self.design.slots
+        columns = np.full(len(records), -1)
+        columns[self.rows] = np.arange(len(self.rows))
+        spans, most_records = self._spans(columns >= 0), np.bincount(self.subjects).max()
+
+        def predict(by_subject: Parameters, by_row: Parameters) -> Array:
+            draws = _draws([*by_subject.values(), *by_row.values()])
+            by_subject, by_row = (
+                {name: each[name] for name in each if name in slots.positions}
+                for each in (by_subject, by_row)
+            )
+            subject_slots, row_slots, doses_vary = design.layout(tuple(by_subject), tuple(by_row))
+            result = np.empty((draws, len(self.rows)))
+            kernel(
+                result,
+                _stack(by_subject, draws, len(self.firsts)),
+                _stack(by_row, draws, len(records)),
+                subject_slots,
+                row_slots,
+                slots.defaults.copy(),
+                doses_vary,
+                records,
+                spans,
+                columns,
+                # Each call has its own scratch, so threads can share a predictor.
+                np.empty(design.most_actions, ACTION),
+                np.empty(most_records, GIVEN),
+                np.empty(slots.compartments, INFLOW),
+                *own_arguments,
+            )
+            return result
+
+        return predict
+
+    def _spans(self, predicted: Array) -> Array:
+        """For each subject with a predicted row: its number, the range of its records up to the
+        last such one, and the range of its columns in the result."""
+        firsts, ends = self.firsts, np.arange(1, len(predicted) + 1)
+        stops = np.maximum.reduceat(predicted[self.records["row"]] * ends, firsts)
+        edges = np.r_[0, np.cumsum(predicted)][np.r_[firsts, len(predicted)]]
+        spans = np.column_stack([np.arange(len(firsts)), firsts, stops, edges[:-1], edges[1:]])
+        return np.ascontiguousarray(spans[stops > 0], np.int64)
+
+
+def _most_actions(events: EventTable) -> int:
     """A bound on the length of any subject's schedule, whatever its parameters."""
-    records, firsts = table.records, table.starts[:-1]
-    sizes = np.diff(table.starts)
+    records, firsts, sizes = events.records, events.table.firsts, events.table.counts
     period_starts = np.flatnonzero(records["resets"])
     period_ends = np.maximum.reduceat(records["time"], period_starts)
     time_left = period_ends[np.cumsum(records["resets"]) - 1] - records["time"]
@@ -141,21 +199,10 @@ def _most_actions(table: EventTable) -> int:
         largest = np.argmax(doses * too_many)
         faulty = np.arange(len(records)) == records["row"][largest]
         reason = f"and that subject has over {MAX_DOSES:,} doses, which is the limit"
-        table.refuse(faulty, "ADDL" if doses[largest] > 1 else "AMT", reason)
+        events.refuse(faulty, "ADDL" if doses[largest] > 1 else "AMT", reason)
     earlier_doses = (records["steady_state"] > 0) * (MAX_OVERLAP + 1)
     # A record may restart, add a steady state and predict. A dose may start and end.
     return int(np.add.reduceat(3 + 2 * (doses + earlier_doses), firsts).max())
-
-
-def _spans(table: EventTable, rows: Array) -> Array:
-    """For each subject with a chosen row: its number, the range of its records up to the last
-    chosen one, and the range of its columns in the result."""
-    firsts = table.starts[:-1]
-    is_chosen = rows[table.records["row"]]
-    stops = np.maximum.reduceat(is_chosen * np.arange(1, len(rows) + 1), firsts)
-    edges = np.r_[0, np.cumsum(rows)][table.starts]
-    spans = np.column_stack([np.arange(len(firsts)), firsts, stops, edges[:-1], edges[1:]])
-    return np.ascontiguousarray(spans[stops > 0], np.int64)
 
 
 def _draws(values: list[Array]) -> int:

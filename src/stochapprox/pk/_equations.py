@@ -5,7 +5,7 @@ solver started, the solver's noise, the infusion rate into each state, and the p
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numba
@@ -17,6 +17,7 @@ from stochapprox._arguments import Array
 from stochapprox._jit import jit
 
 TIME = "t"
+MAX_OUTPUTS = 100
 ORIGIN, NOISE, FIRST_RATE = range(3)  # positions in the context
 
 _POINTER = types.CPointer(types.float64)
@@ -50,7 +51,7 @@ class CompiledEquations:
         states: tuple[str, ...],
         parameters: tuple[str, ...],
         derivatives: Callable[..., Any],
-        output: Callable[..., Any],
+        outputs: Sequence[Callable[..., Any]],
         initial: Mapping[str, Callable[..., Any] | float],
     ) -> None:
         self._size, first_parameter = len(states), FIRST_RATE + len(states)
@@ -67,7 +68,11 @@ class CompiledEquations:
         self.derivatives = self._callback(
             self._size, [f"{_results(self._size)} = {slopes}", *infused]
         )
-        self.output = self._callback(1, [f"{_results(1)} = {self._call('output', output, 1)}"])
+        values = [self._call("output", each, 1) for each in outputs]
+        self.output = self._callback(
+            len(values), [f"result[{i}], = {value}" for i, value in enumerate(values)]
+        )
+        self._width = max(self._size, len(values))
         starts = [self._start(name, initial.get(name, 0.0)) for name in states]
         self.initial = self._callback(
             self._size, [f"result[{i}], = {start}" for i, start in enumerate(starts)]
@@ -75,16 +80,33 @@ class CompiledEquations:
 
     def sample(self) -> Array:
         """The functions' values at a few fixed points, which tell one model from another."""
-        values = np.zeros((3, 3, self._size))
-        for at_point, scale in zip(values, (0.01, 1.0, 100.0), strict=True):
-            state = scale * np.sqrt(np.arange(2.0, 2 + self._size))
-            context = np.log(np.arange(2.0, 2 + self._context_size))
-            callbacks = (self.derivatives, self.output, self.initial)
-            for result, callback in zip(at_point, callbacks, strict=True):
-                pointer = callback.ctypes.argtypes[0]
-                arrays = [each.ctypes.data_as(pointer) for each in (result, state, context)]
-                callback.ctypes(arrays[0], scale, *arrays[1:])
-        return values.ravel()
+        state = np.sqrt(np.arange(2.0, 2 + self._size))
+        return np.ravel(
+            [
+                self._value(callback, scale, scale * state)
+                for scale in (0.01, 1.0, 100.0)
+                for callback in (self.derivatives, self.output, self.initial)
+            ]
+        )
+
+    def superpose(self) -> bool:
+        """Whether the slopes are linear in the states, at every scale that is tried."""
+        rng = np.random.default_rng(0)
+        for scale in np.logspace(-6, 9, 16):
+            first, second = scale * rng.uniform(1, 9, (2, self._size))
+            states = first + second, 0 * first, first, second
+            slopes = np.array([self._value(self.derivatives, 1.0, each) for each in states])
+            if not (abs([1, 1, -1, -1] @ slopes) <= 1e-9 * abs(slopes).sum(axis=0)).all():
+                return False
+        return True
+
+    def _value(self, callback: Any, elapsed: float, state: Array) -> Array:
+        """With fixed parameters."""
+        result, context = np.zeros(self._width), np.log(np.arange(2.0, 2 + self._context_size))
+        pointer = callback.ctypes.argtypes[0]
+        arrays = [each.ctypes.data_as(pointer) for each in (result, state, context)]
+        callback.ctypes(arrays[0], elapsed, *arrays[1:])
+        return result
 
     def _start(self, state: str, value: Callable[..., Any] | float) -> str:
         if callable(value):

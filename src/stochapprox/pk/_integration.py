@@ -8,7 +8,7 @@ import numpy as np
 from stochapprox._arguments import Array
 from stochapprox._jit import jit
 from stochapprox.pk._cyrk import solve
-from stochapprox.pk._equations import FIRST_RATE, NOISE, ORIGIN
+from stochapprox.pk._equations import FIRST_RATE, MAX_OUTPUTS, NOISE, ORIGIN
 from stochapprox.pk._schedule import (
     ADD_AMOUNT,
     ADD_STEADY_STATE,
@@ -25,6 +25,9 @@ from stochapprox.pk._schedule import (
 MAX_EXPLICIT_STEPS, MAX_STIFF_STEPS = 200, 20_000
 MAX_CYCLES = 5_000  # of dosing, on the way to steady state
 _MAX_DOUBLINGS = 40  # of the length of a constant infusion, on the way to steady state
+# An input that is written in terms of t can hide between the points at which the solver looks.
+# With these steps from each record to the next, the points are under 1% of the way apart.
+_LEAST_EXPLICIT_STEPS, _LEAST_STIFF_STEPS = 32, 128
 _NOISE_IN_TOLERANCES = 100  # the solver bounds each step's mean error, not each state's total
 
 
@@ -44,6 +47,8 @@ def predict(
     given: Array,
     inflows: Array,
     tolerances: Array,
+    outputs: Array,
+    reads_time: bool,
     derivatives: int,
     output: Any,
     initial: Any,
@@ -55,18 +60,21 @@ def predict(
     explicit_method: int,
     stiff_method: int,
 ) -> None:
-    """`values` ends in the equations' parameters, and `tolerances` has a row for each subject."""
+    """`values` ends in the equations' parameters, and `tolerances` has a row for each subject.
+
+    `outputs` tells, for each column of the result, which of the model's outputs it is.
+    """
     size, library = len(inflows), (integrate, succeeded, length_of, states_of, free)
     parameters = values[PER_COMPARTMENT * size :]
     context = np.zeros(FIRST_RATE + size + len(parameters))
-    state, prediction, is_stiff = np.empty(size), np.empty(1), np.zeros(1, np.bool_)
+    state, prediction, is_stiff = np.empty(size), np.empty(MAX_OUTPUTS), np.zeros(1, np.bool_)
     times, path = np.empty(len(actions)), np.empty((len(actions), size))
     for span in range(len(spans)):
         subject, start, stop, first_column, stop_column = spans[span]
         own_records = records[start:stop]
         context[NOISE] = _NOISE_IN_TOLERANCES * tolerances[subject, 1]
         methods = (explicit_method, stiff_method)
-        solver = (derivatives, tolerances[subject], methods, is_stiff, library)
+        solver = (derivatives, tolerances[subject], methods, is_stiff, reads_time, library)
         count = 0
         for draw in range(len(result)):
             load(values, by_subject, subject_slots, draw, subject)
@@ -83,7 +91,9 @@ def predict(
                 if actions[first].kind == RESTART:
                     now = actions[first].time
                 origin = context[ORIGIN] = now
-                last = _end_of_stretch(actions, first, count, by_row, row_slots, size, draw)
+                last = first
+                if not reads_time:
+                    last = _end_of_stretch(actions, first, count, by_row, row_slots, size, draw)
                 stops = _elapsed_times(times, actions, first, last, origin)
                 if possible and stops:
                     possible = _advance(path, state, times[:stops], context, solver)
@@ -100,8 +110,8 @@ def predict(
                     if action.kind == PREDICT:
                         output(prediction.ctypes, now - origin, state.ctypes, context.ctypes)
                         if action.target >= 0:
-                            result[draw, action.target] = prediction[0]
-                            possible = math.isfinite(prediction[0])
+                            result[draw, action.target] = prediction[outputs[action.target]]
+                            possible = math.isfinite(result[draw, action.target])
                     else:
                         context[ORIGIN] = now
                         possible = _take(action, state, context, initial, solver)
@@ -141,11 +151,15 @@ def _elapsed_times(times: Array, actions: Array, first: int, last: int, origin: 
 @jit
 def _advance(path: Array, state: Array, times: Array, context: Array, solver: Any) -> bool:
     """Once the explicit method has failed, the stiff one serves the rest of this subject."""
-    derivatives, tolerances, methods, is_stiff, library = solver
+    derivatives, tolerances, methods, is_stiff, reads_time, library = solver
     while True:
         method = methods[1] if is_stiff[0] else methods[0]
         limit = MAX_STIFF_STEPS if is_stiff[0] else MAX_EXPLICIT_STEPS
-        if solve(path, state, times, context, tolerances, derivatives, method, limit, library):
+        least = _LEAST_STIFF_STEPS if is_stiff[0] else _LEAST_EXPLICIT_STEPS
+        longest = times[-1] / least if reads_time else np.inf
+        if solve(
+            path, state, times, context, tolerances, derivatives, method, limit, longest, library
+        ):
             return True
         if is_stiff[0]:
             return False

@@ -1,4 +1,4 @@
-"""What `Compartments` and `ODE` share, and all that `stochapprox.em` uses of them."""
+"""What `Compartments` and `ODE` share. It meets the protocol of `MixedEffects` for a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -7,16 +7,67 @@ from typing import Any
 import pandas as pd
 
 from stochapprox._arguments import Array
-from stochapprox.pk._added_times import with_times
-from stochapprox.pk._design import DosingDesign, ParameterSlots
-from stochapprox.pk._records import EventTable
+from stochapprox._tables.labels import Label, label
+from stochapprox._tables.table import Table
+from stochapprox.pk._design import DosingDesign, Parameters, ParameterSlots, Part
+from stochapprox.pk._equations import MAX_OUTPUTS, argument_names
+from stochapprox.pk._records import EventTable, observation_records
+
+Outputs = Callable[..., Any] | Mapping[Any, Callable[..., Any]]
+
+
+def named_outputs(output: Outputs) -> tuple[tuple[Label, ...], list[Callable[..., Any]]]:
+    """Their names and their functions. A lone function has no name."""
+    if not isinstance(output, Mapping):
+        return (), [output]
+    if not 0 < len(output) <= MAX_OUTPUTS:
+        raise ValueError(f"output must name from 1 to {MAX_OUTPUTS} functions, not {len(output)}")
+    return tuple(map(label, output)), list(output.values())
+
+
+def on_arrays(role: str, function: Callable[..., Any], arguments: list[Array]) -> Any:
+    try:
+        return function(*arguments)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{role} gets NumPy arrays, so write np.exp for math.exp, and np.where for `if`. It "
+            f"failed with: {error}"
+        ) from error
 
 
 class DosingModel(ABC):
-    def __init__(self, compartments: tuple[str, ...], parameters: tuple[str, ...]) -> None:
-        """`compartments` names those that take doses, in the order of CMT."""
-        self._compartments, self._required = compartments, parameters
-        self._slots = ParameterSlots.of(len(compartments), parameters)
+    _reads_history = True
+    _cost = 1
+
+    def __init__(
+        self,
+        compartments: tuple[str, ...],
+        own: tuple[str, ...],
+        derived: Mapping[str, Callable[..., Any]] | None,
+        outputs: tuple[Label, ...],
+        also_needed: Sequence[str] = (),
+    ) -> None:
+        """`compartments` names those that take doses, in the order of CMT. The kernel takes the
+        parameters `own`, and `derived` gives some parameters from the user's."""
+        if not isinstance(derived, Mapping | None):
+            raise TypeError(f"parameters must map names to functions, not be {derived!r:.80}")
+        self._compartments, self._outputs = compartments, outputs
+        self._slots = ParameterSlots.of(len(compartments), own)
+        self._derived = dict(derived or {})
+        self._arguments = {
+            name: argument_names(f"parameters[{name!r}]", function)
+            for name, function in self._derived.items()
+        }
+        # In order, so that a function may use the results of those before it.
+        needed, known = [], set()
+        for name, arguments in self._arguments.items():
+            needed += [each for each in arguments if each not in known]
+            known.add(name)
+        needed += [name for name in (*own, *also_needed) if name not in known]
+        self._required = tuple(dict.fromkeys(needed))
+        consumed = {*self._slots.positions, *also_needed}.union(*self._arguments.values())
+        if unused := [name for name in self._derived if name not in consumed]:
+            raise ValueError(f"parameters gives {_listed(unused)}, but {self!r} has {_listed(own)}")
 
     @property
     @abstractmethod
@@ -24,47 +75,74 @@ class DosingModel(ABC):
         """A stable text, which a saved fit keeps in order to refuse another model."""
 
     @abstractmethod
-    def _kernel_for(self, table: EventTable) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        """The compiled loop and its own last arguments, if the model predicts what is observed."""
+    def _adapt(self, events: EventTable) -> None:
+        """Refuse the records that this model cannot follow, and fill in what it implies."""
+
+    @abstractmethod
+    def _solver(self, part: Part) -> Callable[[Parameters, Parameters], Array]:
+        """The predictions for that part, from parameters that include the derived ones."""
 
     @abstractmethod
     def _bounds(self, name: str) -> str:
-        """The interval in which one of the model's own parameters must lie."""
+        """The interval in which one of the kernel's own parameters must lie."""
 
     def __repr__(self) -> str:
         return self._description
 
-    def _check_parameters(self, names: Sequence[str]) -> None:
+    def _check_parameters(self, names: Sequence[str], allow_others: bool = False) -> list[str]:
+        """Returns the names that the model does not take."""
+        taken = [*self._required]
+        taken += [name for name in self._slots.positions if name not in (*taken, *self._derived)]
         missing = [name for name in self._required if name not in names]
-        unknown = [name for name in names if name not in self._slots.positions]
+        others = [name for name in names if name not in taken]
         faults = []
         if missing:
             faults.append(f"needs a value for {_listed(missing)}")
-        if unknown:
-            faults.append(f"has no parameter {_listed(unknown)}")
+        if others and (missing or not allow_others):
+            faults.append(f"has no parameter {_listed(others)}")
         if faults:
-            optional = [name for name in self._slots.positions if name not in self._required]
             raise ValueError(
-                f"{self!r} {', and '.join(faults)}. It takes {_listed(self._required)}, "
-                f"and optionally {_listed(optional)}"
+                f"{self!r} {', and '.join(faults)}. It takes {_listed(self._required)}, and "
+                f"optionally {_listed(taken[len(self._required) :])}. To write it in other "
+                "parameters, give the model parameters="
             )
+        return others
 
-    def _flip_flop(self, values: Mapping[str, float]) -> dict[str, float]:
-        """The changes, if any are known, that give the same curve after an oral dose."""
+    def _with_derived(
+        self, by_subject: Parameters, by_row: Parameters, part: Part
+    ) -> tuple[Parameters, Parameters]:
+        by_subject, by_row = dict(by_subject), dict(by_row)
+        for name, arguments in self._arguments.items():
+            varies = any(each in by_row for each in arguments)
+            values = [
+                part.at_rows(each, by_subject, by_row) if varies else by_subject[each]
+                for each in arguments
+            ]
+            result = on_arrays(f"parameters[{name!r}]", self._derived[name], values)
+            by_subject.pop(name, None)
+            (by_row if varies else by_subject)[name] = result
+        return by_subject, by_row
+
+    def _mirror_image(self, values: Mapping[str, float]) -> dict[str, float]:
         return {}
 
-    def _absorbs_faster(self, values: Mapping[str, float]) -> bool:
-        """Which of two such sets of values this is."""
+    def _side(self, values: Mapping[str, float]) -> bool:
         return True
 
-    def _design(self, frame: pd.DataFrame, subjects: Array) -> DosingDesign:
-        """`frame` is sorted by subject, and `subjects` numbers each row's subject from 0."""
-        table = EventTable(frame, subjects, self._compartments)
-        return DosingDesign(table, self._slots, self._check_parameters, *self._kernel_for(table))
+    def _observation_records(self, frame: pd.DataFrame) -> Array:
+        return observation_records(frame)
 
-    def _with_times(self, frame: pd.DataFrame, times: Array) -> tuple[pd.DataFrame, Array]:
-        """One subject's table with records added at these times, and which rows those are."""
-        return with_times(frame, times, self._compartments)
+    def _design(self, table: Table, occasions: Sequence[str] = ()) -> DosingDesign:
+        events = EventTable(table, self._compartments, occasions)
+        self._adapt(events)
+
+        def solver(part: Part) -> Callable[[Parameters, Parameters], Array]:
+            if not self._outputs:  # a fit may give its one prediction several outcomes
+                part.outputs[:] = 0
+            solve = self._solver(part)
+            return lambda *values: solve(*self._with_derived(*values, part))
+
+        return DosingDesign(events, self._slots, solver)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from stochapprox._arguments import POSITIVE, number
+from stochapprox._arguments import POSITIVE, Array, number
+from stochapprox._tables.cells import optional_numbers
 from stochapprox.pk import _cyrk, _integration
-from stochapprox.pk._design import ParameterSlots
+from stochapprox.pk._design import Parameters, ParameterSlots, Part
 from stochapprox.pk._equations import TIME, CompiledEquations, argument_names
-from stochapprox.pk._model import DosingModel
+from stochapprox.pk._model import DosingModel, Outputs, named_outputs
 from stochapprox.pk._records import EventTable
 
 
@@ -37,10 +38,12 @@ class ODE(DosingModel):
     states
         Their names, in the order of CMT.
     output
-        Returns the prediction.
+        Returns the prediction. For several outputs, a mapping from each one's name to its function.
     initial
         For some states a number, or a function of parameters: the value at a subject's first
         record and after each reset. The others start at 0.
+    parameters
+        Functions that give some parameters from your own, as for `Compartments`.
     relative_tolerance, absolute_tolerance
         Of each step. The absolute one is in the states' units, and shrinks in proportion for a
         subject whose largest AMT is below 1.
@@ -59,13 +62,16 @@ class ODE(DosingModel):
     array([0.   , 2.986, 3.945, 2.124])
     """
 
+    _cost = 16
+
     def __init__(
         self,
         derivatives: Callable[..., Any],
         states: Sequence[str],
-        output: Callable[..., Any],
+        output: Outputs,
         initial: Mapping[str, Callable[..., Any] | float] | None = None,
         *,
+        parameters: Mapping[str, Callable[..., Any]] | None = None,
         relative_tolerance: float = 1e-8,
         absolute_tolerance: float = 1e-12,
     ) -> None:
@@ -77,22 +83,27 @@ class ODE(DosingModel):
             "absolute_tolerance": number("absolute_tolerance", absolute_tolerance, POSITIVE),
         }
         self._definition = (derivatives, states, output, initial)
-        names = {*argument_names("derivatives", derivatives), *argument_names("output", output)}
+        output_names, outputs = named_outputs(output)
+        names = {*argument_names("derivatives", derivatives)}
+        self._reads_time = TIME in names
+        for function in outputs:
+            names.update(argument_names("output", function))
         for value in filter(callable, initial.values()):
             names.update(inspect.signature(value).parameters)
-        parameters = tuple(sorted(names - {*states, TIME}))
-        reserved = sorted(ParameterSlots.of(len(states), ()).positions.keys() & {*parameters})
+        self._own = tuple(sorted(names - {*states, TIME}))
+        reserved = sorted(ParameterSlots.of(len(states), ()).positions.keys() & {*self._own})
         if reserved:
             raise ValueError(
                 f"the parameter {reserved[0]!r} acts on the doses themselves, so the equations "
                 "would apply it twice: leave it out of them, or give it another name"
             )
-        super().__init__(states, parameters)
-        self._equations = CompiledEquations(states, parameters, derivatives, output, initial)
+        super().__init__(states, self._own, parameters, output_names)
+        self._equations = CompiledEquations(states, self._own, derivatives, outputs, initial)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Machine code does not survive pickling, so the copy compiles its own."""
-        return partial(ODE, **self._tolerances), self._definition  # type: ignore[arg-type]
+        options: dict[str, Any] = {"parameters": self._derived, **self._tolerances}
+        return partial(ODE, **options), self._definition
 
     def __repr__(self) -> str:
         return f"ODE({self._definition[0].__name__}, states={list(self._compartments)})"
@@ -102,23 +113,34 @@ class ODE(DosingModel):
         # Values, unlike source or bytecode, survive a new comment or a new version of Python.
         digits = " ".join(f"{value + 0.0:.5e}" for value in self._equations.sample())
         digest = hashlib.sha256(digits.encode()).hexdigest()[:8]
-        return (
-            f"ODE(states={list(self._compartments)}, parameters={list(self._required)}, {digest})"
-        )
+        return f"ODE(states={list(self._compartments)}, parameters={list(self._own)}, {digest})"
 
-    def _kernel_for(self, table: EventTable) -> tuple[Callable[..., None], tuple[Any, ...]]:
-        table.refuse_second_kind(table.observed_compartment, "CMT")
+    def _adapt(self, events: EventTable) -> None:
+        adds = optional_numbers(events.frame, "SS") == 2
+        if adds.any() and not self._equations.superpose():
+            events.refuse(
+                adds,
+                "SS",
+                "which adds two steady states, but these equations are not linear. Give the "
+                "regimen by ADDL and II, with enough doses to reach its steady state",
+            )
+
+    def _solver(self, part: Part) -> Callable[[Parameters, Parameters], Array]:
         relative, absolute = self._tolerances.values()
-        largest_dose = np.maximum.reduceat(table.records["amount"], table.starts[:-1])
+        largest_dose = np.maximum.reduceat(part.records["amount"], part.firsts)
         scale = np.where(largest_dose > 0, np.minimum(largest_dose, 1), 1)
         tolerances = np.column_stack([np.full(len(scale), relative), absolute * scale])
         equations = self._equations
-        callbacks = (
+        return part.solver(
+            _integration.predict,
+            tolerances,
+            part.outputs,
+            self._reads_time,
             equations.derivatives.address,
             equations.output.ctypes,
             equations.initial.ctypes,
+            *_cyrk.interface(),
         )
-        return _integration.predict, (tolerances, *callbacks, *_cyrk.interface())
 
     def _bounds(self, name: str) -> str:
         return "(-inf, inf)"

@@ -145,8 +145,8 @@ def _resolve(
 ) -> bool:
     """As in NONMEM, F scales an infusion's duration if its rate is fixed, and else its rate."""
     dose.lag, dose.amount = lag, fraction * record.amount
-    if record.rate == MODELLED_DURATION:
-        dose.duration = duration
+    if record.rate == MODELLED_DURATION or record.duration > 0:
+        dose.duration = duration = record.duration or duration
         dose.rate = dose.amount / duration if duration > 0 else 0.0
     elif record.rate == 0:
         dose.duration, dose.rate = 0.0, 0.0

@@ -7,16 +7,24 @@ import numpy as np
 import pandas as pd
 
 from stochapprox._arguments import NON_NEGATIVE, POSITIVE, Array, number, real_array
-from stochapprox.pk._columns import as_frame, find, labels, numbers, refuse, require
+from stochapprox._tables import roles
+from stochapprox._tables.cells import as_frame, find, numbers, refuse
+from stochapprox._tables.outputs import output_codes
+from stochapprox._tables.table import Table
 from stochapprox.pk._model import DosingModel
 from stochapprox.pk._schedule import MAX_OVERLAP
 
-_OTHER_NAMES_OF_ID = ("SUBJ", "SUBJECT", "SUBJID", "USUBJID", "PATIENT", "PTID", "SID")
+_ANY = "(-inf, inf)"
 
 
 def simulate(
-    model: DosingModel, parameters: Mapping[str, Any], events: Any, *, group: Hashable = None
-) -> Array:
+    model: DosingModel,
+    parameters: Mapping[str, Any],
+    events: Any,
+    *,
+    group: Hashable = None,
+    output: Hashable = None,
+) -> Any:
     """The model's prediction at each record of an event table, without noise.
 
     The table follows NONMEM's conventions (Beal, Sheiner, Boeckmann and Bauer, NONMEM Users
@@ -31,15 +39,18 @@ def simulate(
         records, the values of the later one hold.
     events
         A pandas or polars DataFrame, or a mapping of columns. It needs TIME and AMT, and may have
-        ID, EVID, MDV, CMT, RATE, II, ADDL and SS, in any letter case.
+        ID, EVID, MDV, CMT, RATE, TINF, II, ADDL and SS, in any letter case.
     group
         The column that names each row's subject. By default that is ID, and a table without one
         is a single subject.
+    output
+        For a model of several outputs, the column that says which of them each row is.
 
     Returns
     -------
     ndarray of shape (rows,)
-        In the table's order.
+        In the table's order. A row that is commented out, or names no output, has NaN. For a model
+        of several outputs and no `output`, a DataFrame with a column for each.
 
     Examples
     --------
@@ -55,66 +66,75 @@ def simulate(
         raise TypeError(f"model must be a pk.Compartments or a pk.ODE, not {model!r:.80}")
     if not isinstance(parameters, Mapping | pd.Series):
         raise TypeError(f"parameters must map names to values, not be {parameters!r:.80}")
+    if output is not None and not model._outputs:
+        raise ValueError(f"output names a column, but {model!r} has no named outputs")
     parameters = dict(parameters)
     model._check_parameters(list(parameters))
     frame = as_frame(events)
-    subjects = _subjects(frame, group)
-    order = np.argsort(subjects, kind="stable")
-    design = model._design(frame.iloc[order], subjects[order])
-    is_dose = np.empty(len(frame), bool)
-    is_dose[order[design.table.records["row"]]] = design.table.records["is_dose"]
+    table = Table(frame, "ID" if group is None and find(frame, "ID") is not None else group)
+    for value in parameters.values():
+        if isinstance(value, str):
+            table.column(value)  # which marks it as used
+    design = model._design(table)
+    records, observed = design.events.records, design.events.observed
+    is_dose = np.empty(len(records), bool)
+    is_dose[records["row"]] = records["is_dose"]
+    constant, by_row = _checked_values(model, parameters, table, is_dose)
 
+    def predicted(outputs: Array) -> Array:
+        values = np.full(len(outputs), np.nan)
+        predict = design.predictor(np.arange(len(table.labels)), outputs)
+        with np.errstate(all="ignore"):
+            values[outputs >= 0] = predict(constant, by_row)[0]
+        if (failed := (outputs >= 0) & ~np.isfinite(values)).any():
+            raise ValueError(
+                f"{model!r} has no prediction for the subject in row "
+                f"{table.frame.index[failed.argmax()]}. With these parameters the solution is not "
+                "finite or cannot be followed, a modelled rate is 0, or an SS dose has no steady "
+                f"state or lasts over {MAX_OVERLAP} of its intervals"
+            )
+        return table.unsorted(values)
+
+    same = np.zeros(len(records), int)
+    if output is not None:
+        return predicted(output_codes(table.column(output), model._outputs, observed))
+    if model._outputs:
+        columns = {name: predicted(same + code) for code, name in enumerate(model._outputs)}
+        return pd.DataFrame(columns, frame.index)
+    roles.refuse_mixed_outputs(table.frame, observed, same, table.used)
+    return predicted(same)
+
+
+def _checked_values(
+    model: DosingModel, parameters: dict[str, Any], table: Table, is_dose: Array
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The parameters that are constant, and those with a value for each row of the table."""
     constant, by_row = {}, {}
     for name, value in parameters.items():
-        acts_on_doses = model._slots.acts_on_doses(name)
-        bounds = NON_NEGATIVE if acts_on_doses else model._bounds(name)
+        in_kernel = name in model._slots.positions and name not in model._derived
+        acts_on_doses = in_kernel and model._slots.acts_on_doses(name)
+        bounds = NON_NEGATIVE if acts_on_doses else model._bounds(name) if in_kernel else _ANY
         if not isinstance(value, str) and np.ndim(value) == 0:
             constant[name] = np.array(number(name, np.asarray(value).item(), bounds))
-        else:
-            used = is_dose if acts_on_doses else np.ones(len(frame), bool)
-            by_row[name] = _by_row(name, value, frame, bounds, used)[order]
+            continue
+        column = table.column(value) if isinstance(value, str) else _as_column(name, value, table)
+        values = by_row[name] = numbers(column)
+        too_low = {POSITIVE: values <= 0, NON_NEGATIVE: values < 0}.get(bounds, False)
+        faulty = (too_low | np.isnan(values)) & (is_dose if acts_on_doses else True)
+        refuse(faulty, column, f"but {name} must be in {bounds}")
+    return constant, by_row
 
-    predictions = np.empty(len(frame))
-    predictions[order] = design.predictor(np.ones(len(frame), bool))(constant, by_row)[0]
-    failed = np.isnan(predictions)
-    if failed.any():
+
+def _as_column(name: str, value: Any, table: Table) -> pd.Series:
+    if isinstance(value, pd.Series) and not value.index.equals(table.index):
         raise ValueError(
-            f"{model!r} has no prediction for the subject in row {frame.index[failed.argmax()]}. "
-            "With these parameters the solution is not finite or cannot be followed, a modelled "
-            "rate is 0, or an SS dose has no steady state or lasts over "
-            f"{MAX_OVERLAP} of its intervals"
+            f"{name} is a Series whose index is not the table's: "
+            "reindex it, or pass its values in the table's order"
         )
-    return predictions
-
-
-def _subjects(frame: pd.DataFrame, group: Hashable) -> Array:
-    column = find(frame, "ID") if group is None else require(frame, group)
-    if column is None:
-        if others := [name for name in _OTHER_NAMES_OF_ID if find(frame, name) is not None]:
-            raise ValueError(f"the table has no column ID: pass group={others[0]!r}, or rename it")
-        return np.zeros(len(frame), np.int64)
-    subjects = labels(column)
-    refuse(subjects < 0, column, "but each record needs a subject")
-    return subjects
-
-
-def _by_row(name: str, value: Any, frame: pd.DataFrame, bounds: str, used: Array) -> Array:
-    if isinstance(value, str):
-        column = require(frame, value)
-        values = numbers(column)
-    else:
-        if isinstance(value, pd.Series) and not value.index.equals(frame.index):
-            raise ValueError(
-                f"{name} is a Series whose index is not the table's: "
-                "reindex it, or pass its values in the table's order"
-            )
-        values = real_array(name, value)
-        if values.shape != (len(frame),):
-            raise ValueError(
-                f"{name} must be a number, a column's name or a value for each of the "
-                f"{len(frame)} rows, not an array of shape {values.shape}"
-            )
-        column = pd.Series(values, frame.index, name=name)
-    too_low = {POSITIVE: values <= 0, NON_NEGATIVE: values < 0}.get(bounds, False)
-    refuse(used & (too_low | ~np.isfinite(values)), column, f"but {name} must be in {bounds}")
-    return values
+    values = real_array(name, value)
+    if values.shape != table.index.shape:
+        raise ValueError(
+            f"{name} must be a number, a column's name or a value for each of the "
+            f"{len(table.index)} rows, not an array of shape {values.shape}"
+        )
+    return pd.Series(values[table.positions], table.frame.index, name=name)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from stochapprox.em._mixed_effects.population import Population
+from stochapprox._tables.cells import optional_numbers
 from stochapprox.em._mixed_effects.saving import Record
-from stochapprox.em._mixed_effects.study import EventModel
-from stochapprox.em._mixed_effects.table import named_like, numbers_in
+from stochapprox.em._mixed_effects.study import Study
 
 _SLACK = 0.05  # in log-likelihood, beyond its noise, by which the larger model may fit worse
 _NOISE_MULTIPLE = 4
@@ -22,16 +21,12 @@ class LikelihoodRatioTest(NamedTuple):
     p_value: float
 
 
-def checksum(population: Population) -> int:
+def checksum(study: Study) -> int:
     """Of the responses, and of an event table's doses, in any order and to single precision."""
-    values = [population.outcome.y]
-    if isinstance(population.study.model, EventModel):
-        frame = population.study.table.frame
-        amounts, times = (
-            np.asarray(numbers_in(frame[named_like(frame, name)], must=True))
-            for name in ("AMT", "TIME")
-        )
-        values += [amounts[amounts > 0], times[(amounts > 0) | population.study.wanted]]
+    values = [study.y[study.wanted]]
+    if study.model._reads_history:
+        amounts, times = (optional_numbers(study.table.frame, name) for name in ("AMT", "TIME"))
+        values += [amounts[amounts > 0], times[(amounts > 0) | study.wanted]]
     return zlib.crc32(b"".join(np.sort(each).astype("<f4").tobytes() for each in values))
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from stochapprox._arguments import POSITIVE, Array, number, one_of
-from stochapprox.em._mixed_effects.labels import Label, label, positions, refuse_lookalikes
-from stochapprox.em._mixed_effects.table import Table, blanks, column_of, refuse_gaps
+from stochapprox._tables.labels import Label, label, positions
+from stochapprox._tables.table import Table
 
 _MAX_LEVELS = 50  # each is an effect to fit, and a Hessian costs the square of their number
 
@@ -121,13 +121,13 @@ def terms_for(
 
 def _is_factor(table: Table, name: str) -> bool:
     """Codes such as "01" are. Text is not where it has decimals, or "." for a missing number."""
-    column = column_of(table.frame, name)
+    column = table.column(name)
     if isinstance(column.dtype, pd.CategoricalDtype):
         return True
     values = column.dropna().unique()
     if all(isinstance(each, str) and each.isdecimal() for each in values):
         return not table.had_blanks(name)
-    return bool(table.numbers(name, must=False).dtype == object)
+    return bool(table.numbers_or_text(name).dtype == object)
 
 
 def _levels(covariate: Covariate, table: Table) -> list[Label]:
@@ -139,7 +139,6 @@ def _levels(covariate: Covariate, table: Table) -> list[Label]:
             f"covariate {column!r} has {len(levels)} levels: {_MAX_LEVELS} at most. A text column "
             "is a factor, so convert it if it holds numbers"
         )
-    refuse_lookalikes(levels, column)
     if covariate.reference is not None:
         (place,) = positions([label(covariate.reference)], levels)
         if place is None:
@@ -149,10 +148,13 @@ def _levels(covariate: Covariate, table: Table) -> list[Label]:
 
 
 def _factor(table: Table, name: str) -> tuple[Array, list[Label]]:
-    column = column_of(table.frame, name)
-    refuse_gaps(column, blanks(column))
-    codes, found = pd.factorize(column, sort=True)
-    return codes, [label(each) for each in found]
+    """Its levels are in the order of its categories, or else sorted as pandas sorts them."""
+    codes, found = table.codes(name, "where a level is needed")
+    _, in_order = pd.factorize(table.column(name), sort=True)
+    levels = [
+        found[place or 0] for place in dict.fromkeys(positions([*map(label, in_order)], found))
+    ]
+    return np.array(positions(found, levels))[codes], levels
 
 
 def _standardised(term: Term, table: Table, observed: Array, centred: bool) -> Term:

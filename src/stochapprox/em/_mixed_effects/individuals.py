@@ -1,57 +1,91 @@
 """The posterior of subjects' random effects, from their own rows, at a fit's estimates."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 from numpy.random import Generator
 
 from stochapprox._arguments import Array
-from stochapprox.em._mixed_effects.integral import Integral
-from stochapprox.em._mixed_effects.likelihood import unbiased_draws
-from stochapprox.em._mixed_effects.modes import chains_from_prior
-from stochapprox.em._mixed_effects.nodes import log_sum_exp
-from stochapprox.em._mixed_effects.population import Population
+from stochapprox.em._mixed_effects import censoring, random_effects
+from stochapprox.em._mixed_effects.outcomes import Normal, Parameters
+from stochapprox.em._mixed_effects.population import OutputRows, Population
+from stochapprox.em._mixed_effects.sampling.proposals import PIECES
+from stochapprox.em._mixed_effects.sampling.sampler import Draws, Sampler
 
-_CHAINS = 8  # for each subject. The best one places its proposal
-_SWEEPS = 60
-_LEAST_DEVIATION = 1e-6  # of the largest, so that a chain can move where there is no variance
+_CLIMBS, _JUMPS = 8, 8  # from the prior's mean
 _DRAWS_IN_ALL = 1 << 18
-_DRAW_LIMITS = (128, 8192)  # for each subject
+_MAX_DRAWS = 1 << 13  # for each subject
 
 
-def posterior(population: Population, vector: Array, rng: Generator) -> tuple[Array, Array]:
-    """Draws of the random effects, shape (subjects, dimension, draws), and their weights."""
-    _, cholesky, _ = population.structure.split(vector)
-    deviations = np.linalg.norm(cholesky, axis=1)
-    if not deviations.any():
-        return np.zeros((population.subjects, len(cholesky), 1)), np.ones((population.subjects, 1))
-    least = np.full(len(deviations), _LEAST_DEVIATION * deviations.max())
-    scales = np.outer(np.maximum(deviations, least), np.ones(population.subjects))
+def _posteriors(population: Population, vector: Array, rng: Generator) -> Iterator[Draws]:
+    sampler = Sampler(population, vector, rng)
     with np.errstate(all="ignore"):
-        chains, log_posterior = chains_from_prior(
-            population, vector, _CHAINS, scales, least, _SWEEPS, rng
+        for _ in range(_CLIMBS):
+            sampler.climb(_JUMPS)
+        sampler.locate()
+    count = min(_DRAWS_IN_ALL >> population.subjects.bit_length(), _MAX_DRAWS)
+    for draws in sampler.sample(np.maximum(sampler.counts, PIECES * sampler.frames_for(count // PIECES))):
+        with np.errstate(all="ignore"):
+            impossible = ~np.isfinite(draws.log_marginals)
+        if impossible.any():
+            subject = population.study.table.labels[
+                draws.batch.cohort.subjects[impossible.argmax()]
+            ]
+            raise ValueError(f"the fitted model cannot give the responses of subject {subject!r}")
+        yield draws
+
+
+def _quadrature(population: Population, vector: Array) -> Iterator[Draws]:
+    """The same draws in every call."""
+    return _posteriors(population, vector, np.random.default_rng(0))
+
+
+def means(population: Population, vector: Array) -> list[Array]:
+    """By level."""
+    standardised = [
+        np.empty((len(each.subjects), each.dimension, 1)) for each in population.cohorts
+    ]
+    for draws in _quadrature(population, vector):
+        standardised[draws.batch.index][draws.batch.members] = (
+            draws.points @ draws.weights[..., None]
         )
-        best = log_posterior(chains.latent).argmax(axis=0)
-        centres = chains.latent[:, best, np.arange(population.subjects)]
-        integral = Integral(population, centres, chains.proposal_scales / 2, rng)
-        integral.adapt(vector)
-        count = np.clip(_DRAWS_IN_ALL >> population.subjects.bit_length(), *_DRAW_LIMITS)
-        draws = unbiased_draws(integral, vector, int(count))
-        totals = log_sum_exp(draws.log_weights)
-    if not np.isfinite(totals).all():
-        subject = population.table.labels[np.isfinite(totals).argmin()]
-        raise ValueError(f"the fitted model cannot give the responses of subject {subject!r}")
-    return cholesky @ draws.standardised, np.exp(draws.log_weights - totals[:, None])
+    return random_effects.by_level(population, vector, standardised)
+
+
+def summaries(population: Population, vector: Array, quantiles: Sequence[float]) -> Array:
+    """The mean and then those quantiles; shape (subjects, random parameters, 1 + quantiles)."""
+    count = len(population.structure.random)
+    result = np.empty((population.subjects, count, 1 + len(quantiles)))
+    for draws in _quadrature(population, vector):
+        cohort = draws.batch.cohort
+        effects = (cohort.prior(vector)[1] @ draws.points)[:, :count]
+        weights = np.broadcast_to(draws.weights[:, None], effects.shape)
+        ends = (
+            np.quantile(effects, quantiles, 2, weights=weights, method="inverted_cdf")
+            if count
+            else []
+        )
+        result[cohort.subjects] = np.stack([(effects * weights).sum(axis=2), *ends], axis=2)
+    return result
 
 
 def imputed(population: Population, vector: Array, rng: Generator) -> Array:
     """The responses, with each censored one drawn from its posterior, inside its interval."""
-    outcome = population.outcome
-    responses = outcome.y.copy()
-    if outcome.censored:
+
+    def completed(output: OutputRows, prediction: Array, p: Parameters) -> Array:
+        y = output.y.copy()
+        if isinstance(output.outcome, Normal) and len(rows := output.censored):
+            y[rows] = censoring.draw_within(
+                output.outcome, output.intervals, prediction[0, rows], p, rng
+            )
+        return y[None]
+
+    responses = population.study.y.copy()
+    if not np.isnan(population.study.intervals).all():
         effects, _, errors = population.structure.split(vector)
-        draws, weights = posterior(population, vector, rng)
-        chosen = rng.multinomial(1, weights / weights.sum(axis=1, keepdims=True)).argmax(axis=1)
-        latent = population.means(effects) + draws[np.arange(len(draws)), :, chosen].T
-        prediction = population.predict(effects, latent[:, None])[0]
-        normal = outcome.at_censored(prediction, errors)
-        responses[outcome.censored.rows] = outcome.censored.draw(*normal, rng)
+        for draws in _posteriors(population, vector, rng):
+            cohort = draws.batch.cohort
+            with np.errstate(all="ignore"):
+                prediction = cohort.predicted(effects, draws.resampled(1, rng).latent)
+                responses[cohort.rows] = prediction.by_output(errors, completed)[0]
     return responses

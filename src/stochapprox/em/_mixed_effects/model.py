@@ -3,35 +3,36 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from stochapprox._arguments import POSITIVE, function, number, one_of, whole_number
+from stochapprox._arguments import POSITIVE, number, one_of, whole_number
 from stochapprox._limits import check_limit
 from stochapprox._solver.run import ConvergenceWarning
-from stochapprox.em._mixed_effects import advice, comparison, outcomes, saving
+from stochapprox._tables.cells import as_frame, named
+from stochapprox._tables.labels import Label
+from stochapprox._tables.table import Table
+from stochapprox.em._mixed_effects import comparison, probe, review, saving
 from stochapprox.em._mixed_effects.covariates import Covariate, Term, terms_for
 from stochapprox.em._mixed_effects.estimation import estimate
-from stochapprox.em._mixed_effects.outcomes import LogLikelihood, observed_outcome
+from stochapprox.em._mixed_effects.fitting.start import first_effects
+from stochapprox.em._mixed_effects.outcomes import Normal, Outcome
+from stochapprox.em._mixed_effects.outputs import Choices, Outputs, error_names
 from stochapprox.em._mixed_effects.population import Population
+from stochapprox.em._mixed_effects.protocol import Function, Model, as_model
 from stochapprox.em._mixed_effects.result import MixedEffectsFit
 from stochapprox.em._mixed_effects.saving import Record
 from stochapprox.em._mixed_effects.structure import Structure
-from stochapprox.em._mixed_effects.study import (
-    EventModel,
-    Model,
-    Study,
-    in_our_letter_case,
-    observed_study,
-)
-from stochapprox.em._mixed_effects.table import as_frame, column_of
+from stochapprox.em._mixed_effects.study import Columns, Study
 
 _RANGES = {"identity": "(-inf, inf)", "log": "(0, inf)", "logit": "(0, 1)"}
-_MAX_ROWS, _MAX_SUBJECTS = 10_000_000, 1_000_000  # a fit takes about 1 kB a row and 40 kB a subject
-_MAX_ESTIMATES = 1000  # a Hessian costs the square of their number in likelihoods
-_SPREADS = ("var(", "sd(")  # how the names of variances and errors begin
+_MAX_SUBJECTS = 1_000_000
+# A Hessian costs the square of these numbers.
+_MAX_ESTIMATES = 1000
+_MAX_RANDOM_EFFECTS = 64  # of one subject, with those of its occasions
+_SPREADS = ("var(", "sd(", "width(")  # how the names of variances and errors begin
 Names = str | Iterable[str]
 
 
@@ -39,7 +40,7 @@ def _listed(names: Any) -> list[Any]:
     return [names] if isinstance(names, str | Covariate) else list(dict.fromkeys(names))
 
 
-def _blocks(covariance: Any, random: list[str]) -> list[list[str]]:
+def _blocks(covariance: Any, structure: Structure) -> list[list[str]]:
     if isinstance(covariance, str) or not isinstance(covariance, Iterable):
         one_of("covariance", covariance, ("diagonal", "full"))
         return []
@@ -47,12 +48,15 @@ def _blocks(covariance: Any, random: list[str]) -> list[list[str]]:
     if any(isinstance(block, str) for block in blocks):
         raise TypeError(f"covariance must be a list of blocks, such as {[blocks]}")
     blocks = list(map(_listed, blocks))
-    names = [name for block in blocks for name in block]
+    names, random = [name for block in blocks for name in block], structure.variates
     for name in names:
         if name not in random:
             raise ValueError(f"covariance names {name!r}, but the random effects are {random}")
         if names.count(name) > 1:
             raise ValueError(f"covariance has {name!r} in two blocks: join them")
+    for block in blocks:
+        if len({structure.levels[random.index(name)] for name in block}) > 1:
+            raise ValueError(f"{block} cannot be correlated, as they vary at different levels")
     return blocks
 
 
@@ -65,7 +69,7 @@ class MixedEffects:
         φᵢ ~ N(Cᵢβ, Ω)
         yᵢⱼ ~ outcome(model(link⁻¹(φᵢ), rowᵢⱼ))
 
-    MCMC-SAEM comes near the maximum of the likelihood ∏ᵢ ∫ p(yᵢ | φ) N(φ; Cᵢβ, Ω) dφ. Newton's
+    SAEM comes near the maximum of the likelihood ∏ᵢ ∫ p(yᵢ | φ) N(φ; Cᵢβ, Ω) dφ. Newton's
     method then finishes on an importance-sampling estimate of it.
 
     Parameters
@@ -73,7 +77,8 @@ class MixedEffects:
     model : callable, or a model of `stochapprox.pk`
         ``model(p, d)`` returns a prediction for each row. `p` maps parameter names, and `d` column
         names, to arrays that broadcast to (draws, rows). Rows must not depend on each other. A
-        model of `stochapprox.pk` reads the doses of an event table instead.
+        model of `stochapprox.pk` reads the doses of an event table instead. For several outputs, a
+        function returns a mapping from each one's name to such predictions.
     start : mapping
         Each parameter's name and rough typical value. It may also give a variance or an error by
         its name in the summary, such as "var(CL)" or "sd(additive error)".
@@ -86,11 +91,16 @@ class MixedEffects:
         columns are factors.
     covariance : {"diagonal", "full"}, or a list of lists of str
         Of the random effects. The effects in each list are correlated with each other alone.
+        Those of occasions are named like "CL|OCC", and "full" correlates each level within itself.
     fix : list of str
         The names in `start` that are held at their values there.
-    outcome : {"additive", "proportional", "combined", "binomial", "poisson"} or callable
-        The first three are normal errors. For "binomial" the model predicts a probability, and
-        for "poisson" a mean. ``outcome(y, prediction, p)`` returns each row's log-likelihood.
+    outcome : str, `Outcome` or callable; or a mapping from each output's name to one
+        "additive", "proportional", "combined" and "combined1" are normal errors, and "lognormal" is
+        normal on the logarithm. For "binomial" the model predicts a probability, for "poisson" a
+        mean, and for "ordinal" the logit of a response above the lowest level. A function
+        ``outcome(y, prediction, p)`` returns each row's log-likelihood.
+    occasions : mapping, optional
+        A column's name to the parameters that vary between a subject's values of that column.
 
     References
     ----------
@@ -112,10 +122,11 @@ class MixedEffects:
     # For models that were pickled without these.
     _blocks: Sequence[list[str]] = ()
     _fix: Sequence[str] = ()
+    _occasions: Sequence[tuple[str, list[str]]] = ()
 
     def __init__(
         self,
-        model: Model,
+        model: Model | Function,
         start: Mapping[str, float],
         *,
         random: Names | None = None,
@@ -124,23 +135,25 @@ class MixedEffects:
         covariates: Mapping[str, str | Covariate | Iterable[str | Covariate]] | None = None,
         covariance: str | Iterable[Iterable[str]] = "diagonal",
         fix: Names = (),
-        outcome: str | LogLikelihood = "additive",
+        outcome: Choices = "additive",
+        occasions: Mapping[str, Names] | None = None,
     ) -> None:
-        if not callable(outcome):
-            one_of("outcome", outcome, outcomes.NAMES)
+        self._model, self._outcome = model, outcome
+        outputs = self._outputs
+        outcomes = outputs.outcomes(outputs.declared)
+        if not isinstance(occasions, Mapping | None):
+            raise TypeError(f"occasions must be a mapping such as {{'OCC': ['CL']}}: {occasions!r}")
         if not hasattr(start, "keys") or not all(isinstance(name, str) for name in dict(start)):
             raise TypeError(f"start must map each parameter's name to a number, not {start!r}")
         spreads = {name: value for name, value in dict(start).items() if name.startswith(_SPREADS)}
         start = {name: value for name, value in dict(start).items() if name not in spreads}
         _check_estimates(len(start))
-        if named := [
+        if given := [
             name for name in start if name.partition(":")[0] in (covariates or ()) and ":" in name
         ]:
-            raise ValueError(f"start cannot give {named[0]!r}: hold it by Covariate(coefficient=)")
-        if isinstance(model, EventModel):
-            model._check_parameters(list(start))
-        else:
-            function("model", model, "(parameters, columns)")
+            raise ValueError(f"start cannot give {given[0]!r}: hold it by Covariate(coefficient=)")
+        has_own_outcome = any(each._name == "own" for each in outcomes)
+        as_model(model)._check_parameters(list(start), allow_others=has_own_outcome)
         self._fix = _listed(fix)
         fitted = [name for name in start if name not in self._fix]
         chosen = {
@@ -149,6 +162,7 @@ class MixedEffects:
             "positive": _listed(positive),
             "proportions": _listed(proportions),
             "covariates": list(covariates or ()),
+            "occasions": [name for each in (occasions or {}).values() for name in _listed(each)],
         }
         for argument, names in chosen.items():
             for name in names:
@@ -157,7 +171,7 @@ class MixedEffects:
         both = set(chosen["positive"]) & set(chosen["proportions"])
         if both:
             raise ValueError(f"{sorted(both)} cannot be in both positive and proportions")
-        if not chosen["random"]:
+        if not chosen["random"] + chosen["occasions"]:
             raise ValueError("at least one parameter must have a random effect")
         self._links = dict.fromkeys(start, "identity")
         self._links |= dict.fromkeys(chosen["positive"], "log")
@@ -170,23 +184,31 @@ class MixedEffects:
             self._start[name] = number(f"the start of {name}", value, POSITIVE)
         self._random = [name for name in start if name in chosen["random"]]
         self._covariates = {name: _listed(each) for name, each in (covariates or {}).items()}
-        self._model = model
-        self._blocks = _blocks(covariance, self._random)
+        self._occasions = [
+            (column, [name for name in start if name in _listed(names)])
+            for column, names in (occasions or {}).items()
+            if _listed(names)
+        ]
         self._full = isinstance(covariance, str) and covariance == "full"
-        self._outcome = outcome
-        self._check_declarations(list(spreads))
+        self._blocks = _blocks(covariance, self._structure([], []))
+        errors = error_names(outcomes, outputs.declared)
+        # An ordinal response's levels, which name its widths, are not known before the data are.
+        self._check_declarations(self._structure([], errors), but="width(")
 
-    def _check_declarations(self, spreads: list[str]) -> None:
-        structure = self._structure([])
-        _check_estimates(len(self._links) + len(structure.entries[0]))
-        for name in spreads:
-            if name not in structure.names:
+    @property
+    def _outputs(self) -> Outputs:
+        return Outputs(as_model(self._model), self._outcome)
+
+    def _check_declarations(self, structure: Structure, but: str | tuple[()] = ()) -> None:
+        _check_estimates(len(structure.names))
+        for name in self._start:
+            if name not in structure.names and not name.startswith(but):
                 known = [each for each in structure.names if each.startswith(_SPREADS)]
                 raise ValueError(
                     f"start names {name!r}, but this model has only {known}. A parameter in fix "
                     "has a variance only if random lists it"
                 )
-        for name, partners in zip(self._random, structure.correlated, strict=True):
+        for name, partners in zip(structure.variates, structure.correlated, strict=True):
             if f"var({name})" in self._fix and partners.sum() > 1:
                 raise ValueError(f"var({name}) cannot be held, as {name} is correlated with others")
         for parameter, covariate in self._declared_covariates():
@@ -199,6 +221,7 @@ class MixedEffects:
         y: str,
         group: str,
         *,
+        output: str | None = None,
         trials: str | None = None,
         max_iterations: int = 30,
         seed: int | None = None,
@@ -213,6 +236,8 @@ class MixedEffects:
             below where it is 1, and above where it is −1. LIMIT may give the other bound.
         y, group : str
             The columns of the response and of the subject's label.
+        output : str, optional
+            The column that says which output each row is: by its name, or by its position from 1.
         trials : str, optional
             For a binomial outcome, the column of trials. By default each row is one.
         max_iterations : int
@@ -224,29 +249,41 @@ class MixedEffects:
         ConvergenceWarning
             If the fit did not converge, or the data do not identify a parameter.
         """
-        if trials is not None and self._outcome != "binomial":
-            raise ValueError('trials is only for outcome="binomial"')
         max_iterations = whole_number("max_iterations", max_iterations)
-        columns = [covariate.column for _, covariate in self._declared_covariates()]
-        frame = in_our_letter_case(self._model, as_frame(data), [y, group, *columns])
-        _check_size(frame, group)
-        study, dropped = observed_study(self._model, frame, y, group, columns)
-        population, start = self._population(study, y, trials)
-        with np.errstate(all="ignore"):  # a proposal where the model is undefined is rejected
+        frame = as_frame(data)
+        if len(frame) > _MAX_SUBJECTS and (subjects := named(frame, group)) is not None:
+            remedy = "fit a random sample of the subjects"
+            check_limit("the number of subjects", subjects.nunique(), _MAX_SUBJECTS, remedy)
+        if group is None:
+            raise TypeError("group must name the column of the subjects, not be None")
+        table = Table(frame, group)
+        population, start, levels = self._population(table, y, output, trials)
+        study, outcomes = population.study, population.outcomes
+        with np.errstate(all="ignore"):  # a draw at which the model is undefined gets no weight
             result = estimate(population, start, max_iterations, np.random.default_rng(seed))
-        result.notes.extend(advice.on_rows(frame, population, start, result.converged))
+            own = [
+                result.random_effects,
+                *(np.array(each["values"]) for each in result.occasion_effects),
+            ]
+            answers = probe.taken(population, result.vector, own)
+        result.notes.extend(review.notes_on(table, population, start, result.converged))
         record = Record(
             structure=population.structure,
             estimate=result,
-            outcome=self._outcome_name,
+            outcome=_names_of(outcomes),
             y=y,
             group=group,
             trials=trials,
-            labels=population.table.labels,
+            labels=study.table.labels,
             observations=population.rows,
-            dropped=dropped,
-            model=self._model_name,
-            checksum=comparison.checksum(population),
+            dropped=study.dropped,
+            model=study.model._description,
+            checksum=comparison.checksum(study),
+            output=output,
+            outputs=study.names,
+            counts=np.bincount(study.outputs[study.wanted]).tolist(),
+            levels=levels,
+            probe=answers,
         )
         fit = MixedEffectsFit(record, self._model, self._outcome)
         if not result.converged:
@@ -254,24 +291,37 @@ class MixedEffects:
         return fit
 
     def _population(
-        self, study: Study, y: str, trials: str | None
-    ) -> tuple[Population, dict[str, float]]:
-        """With the start of its estimates; or an error if these rows cannot be fitted."""
-        if len(study.table.labels) < 2:
-            raise ValueError(
-                f"column {study.table.group!r} has one subject, and random effects need several"
-            )
-        outcome = observed_outcome(self._outcome, study, y, trials)
-        # A count can be constant and still inform, through its exposure or its trials.
-        if outcome.error_names and np.ptp(outcome.y) == 0:
-            raise ValueError(f"column {y!r} has the same value in every row, so no error to fit")
+        self, table: Table, y: str, output: str | None, trials: str | None
+    ) -> tuple[Population, dict[str, float], list[list[float]]]:
+        """With the start of its estimates, and each ordinal output's levels; or an error if these
+        rows cannot be fitted."""
+        outputs, declared = self._outputs, self._declared_covariates()
+        covariates = [covariate.column for _, covariate in declared]
+        columns = Columns(y, trials, output, covariates, [each for each, _ in self._occasions])
+        names, model = outputs.names_in(table, y, output), as_model(self._model)
+        for name in covariates:
+            table.column(name)  # so that it is not taken for another role
+        study = Study(model, table, columns, names, of_responses=True, numbered=outputs.numbered)
+        levels = [
+            np.unique(study.y[study.outputs == code]).tolist() if each._name == "ordinal" else []
+            for code, each in enumerate(outputs.outcomes(names))
+        ]
+        outcomes = outputs.outcomes(names, levels)
+        if trials is not None and "binomial" not in [each._name for each in outcomes]:
+            raise ValueError('trials is only for outcome="binomial"')
+        _check_variation(study, outcomes)
+        study.read_trials(outcomes)
+
         terms = []
-        for parameter, covariate in self._declared_covariates():
+        for parameter, covariate in declared:
             centred = parameter not in self._fix
             terms += terms_for(parameter, covariate, study.table, study.wanted, centred)
-        structure = self._structure(terms)
-        _check_estimates(len(structure.names))
-        return Population(study, structure, outcome), self._start | self._held_coefficients(terms)
+        structure = self._structure(terms, error_names(outcomes, names))
+        self._check_declarations(structure)
+        _check_dimension(study, structure)
+        start = self._start | self._held_coefficients(terms)
+        population = Population(study, structure, outcomes)
+        return review.read_responses(population, first_effects(structure, start)), start, levels
 
     def _declared_covariates(self) -> list[tuple[str, Covariate]]:
         declared = [
@@ -292,39 +342,35 @@ class MixedEffects:
             and covariate.coefficient is not None
         }
 
-    def _structure(self, terms: list[Term]) -> Structure:
-        errors = [*outcomes.error_names(self._outcome)]
+    def _structure(self, terms: list[Term], errors: list[str]) -> Structure:
         held = [*self._fix, *self._held_coefficients(terms)]
+        blocks, occasions = [*self._blocks], [*self._occasions]
         return Structure(
-            self._links, self._random, self._full, terms, errors, [*self._blocks], held
+            self._links, self._random, self._full, terms, errors, blocks, held, occasions
         )
-
-    @property
-    def _outcome_name(self) -> str:
-        return self._outcome if isinstance(self._outcome, str) else "own"
-
-    @property
-    def _model_name(self) -> str | None:
-        return self._model._description if isinstance(self._model, EventModel) else None
 
     def load(self, path: str | os.PathLike[str]) -> MixedEffectsFit:
         """Read a fit of this model that `MixedEffectsFit.save` wrote. The file holds no code."""
-        record = saving.load(path)
-        saved = record.structure
-        ours = self._structure(saved.terms)
+        record = saving.from_json(Path(path).read_bytes(), path)
+        saved, ours, outputs = record.structure, self._structure([], []), self._outputs
+        names: Sequence[Label] = outputs.declared or record.outputs
         features = {
-            "model": (record.model or "a function", self._model_name or "a function"),
+            "model": (
+                record.model or "a function",
+                as_model(self._model)._description or "a function",
+            ),
             "parameters and links": (saved.links, ours.links),
-            "outcome": (record.outcome, self._outcome_name),
+            "outputs": (list(record.outputs), list(names)),
+            "outcome": (record.outcome, _names_of(outputs.outcomes(names))),
             "random effects and their correlations": (saved.partners, ours.partners),
-            "held estimates": (sorted(saved.held), sorted(ours.held)),
+            "held estimates": (sorted(saved.held), sorted(self._structure(saved.terms, []).held)),
         }
         for name, (theirs, own) in features.items():
             if theirs != own:
                 raise ValueError(f"{path} is a fit of another model, in its {name}: {theirs}")
         if not self._declares(saved.terms):
-            names = [term.name for term in saved.terms]
-            raise ValueError(f"{path} is a fit of another model, in its covariates: {names}")
+            terms = [term.name for term in saved.terms]
+            raise ValueError(f"{path} is a fit of another model, in its covariates: {terms}")
         values = saved.natural(saved.reported(record.estimate.vector))
         fitted = dict(zip(saved.names, values, strict=True))
         declared = self._start | self._held_coefficients(saved.terms)
@@ -333,7 +379,9 @@ class MixedEffects:
                 raise ValueError(
                     f"{path} is a fit of another model, which holds {name} at {fitted[name]:g}"
                 )
-        return MixedEffectsFit(record, self._model, self._outcome)
+        fit = MixedEffectsFit(record, self._model, self._outcome)
+        fit._outcomes  # noqa: B018, which tries the user's functions
+        return fit
 
     def _declares(self, terms: list[Term]) -> bool:
         declared = {(name, each.column): each for name, each in self._declared_covariates()}
@@ -347,9 +395,33 @@ def _check_estimates(count: int) -> None:
     check_limit("the number of estimates", count, _MAX_ESTIMATES, remedy)
 
 
-def _check_size(frame: pd.DataFrame, group: str) -> None:
-    remedy = "fit a random sample of the subjects"
-    check_limit("the number of rows", len(frame), _MAX_ROWS, remedy)
-    if len(frame) > _MAX_SUBJECTS:
-        subjects = column_of(frame, group).nunique()
-        check_limit("the number of subjects", subjects, _MAX_SUBJECTS, remedy)
+def _check_variation(study: Study, outcomes: Sequence[Outcome]) -> None:
+    table, y = study.table, study.columns.y
+    if len(table.labels) < 2:
+        raise ValueError(f"column {table.group!r} has one subject, and random effects need several")
+    for code, outcome in enumerate(outcomes):
+        own = study.y[study.outputs == code]
+        of = f" of {study.names[code]!r}" if len(outcomes) > 1 else ""
+        if not len(own):
+            raise ValueError(f"column {study.columns.output!r} has no observation{of}")
+        # A count can be constant and still inform, through its exposure or its trials.
+        if (isinstance(outcome, Normal) or outcome._name == "ordinal") and np.ptp(own) == 0:
+            raise ValueError(
+                f"column {y!r} has the same value in every row{of}, so no error to fit"
+            )
+    for column, units in zip(study.columns.occasions, study.units[1:], strict=True):
+        if len(units.subjects) == len(table.labels):
+            raise ValueError(
+                f"column {column!r} has one value for each subject, but occasions lie within subjects"
+            )
+
+
+def _check_dimension(study: Study, structure: Structure) -> None:
+    widths = np.bincount(structure.levels, minlength=len(study.units))
+    counts = widths @ [np.bincount(units.subjects) for units in study.units]
+    what = f"the number of random effects of subject {study.table.labels[counts.argmax()]!r}"
+    check_limit(what, counts.max(), _MAX_RANDOM_EFFECTS, "join some occasions, or vary less")
+
+
+def _names_of(outcomes: Sequence[Outcome]) -> str | list[str]:
+    return [each._name for each in outcomes] if len(outcomes) > 1 else outcomes[0]._name

@@ -1,221 +1,288 @@
-"""How an observation scatters around its prediction."""
+"""How a response scatters around its prediction."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.random import Generator
-from scipy.special import gammaln, xlog1py, xlogy
+from scipy.special import expit, gammaln, log_expit, logit, xlog1py, xlogy
 
-from stochapprox._arguments import Array
-from stochapprox.em._mixed_effects.censoring import Intervals, intervals_in
-from stochapprox.em._mixed_effects.study import EventModel, Study
-from stochapprox.em._mixed_effects.table import Table, named_like
+from stochapprox._arguments import Array, one_of
+from stochapprox._tables.cells import refuse
+from stochapprox._tables.labels import label
 
-NAMES = ("additive", "proportional", "combined", "binomial", "poisson")
-LogLikelihood = Callable[[Array, Array, Mapping[str, Array]], Any]
-_UNKNOWN = "a log-likelihood of your own gives no way to simulate, or to scale residuals"
+Parameters = Mapping[str, Any]
+LogLikelihood = Callable[[Array, Array, Parameters], Any]
 _LARGEST_POISSON_MEAN = 1e18  # NumPy refuses one whose draws might overflow int64
+_MAX_CATEGORIES = 30
 
 
 class Outcome:
-    """`errors` are the standard deviations that `error_names` lists."""
+    """How a response scatters around its prediction. Subclass it for an outcome of your own.
 
-    error_names: tuple[str, ...] = ()
-    needs = ""  # of a prediction, for the error when the start makes a response impossible
-    reads_parameters = False
-    censored: Intervals | None = None
+    A fit needs only `log_likelihood`. `draw` adds `simulate`, NPDE and the predictive check. In
+    each method `y` has shape (rows,), `prediction` has shape (draws, rows), and `p` maps the names
+    in `start` to arrays that broadcast to that.
 
-    def observe(self, y: Array, table: Table) -> None:
-        self.y = y
+    Examples
+    --------
+    >>> from scipy import stats
+    >>> class Student(Outcome):
+    ...     def log_likelihood(self, y, prediction, p):
+    ...         return stats.t.logpdf(y, 4, prediction, p["width"])
+    ...
+    ...     def draw(self, prediction, p, rng):
+    ...         return prediction + p["width"] * rng.standard_t(4, prediction.shape)
+    ...
+    ...     def residual(self, y, prediction, p):
+    ...         return (y - prediction) / p["width"]
+    """
 
-    def log_density(self, prediction: Array, errors: Array, parameters: Any) -> Array:
-        raise NotImplementedError
+    # The library's own outcomes have parameters that `start` need not give, called errors. They
+    # are positive, and are all that such an outcome finds in `p`, with the rows' "trials".
+    _errors: Sequence[str] = ()
+    _power = 1  # what is fitted is this root of an error, so that the likelihood is smooth at 0
+    _name = "own"
+    _needs = "your log-likelihood to be finite"  # for the error at an impossible start
 
-    def error_variances(self, prediction: Array, errors: Array | None) -> Array:
-        """An EM step for the squares of `errors`, or without them a first guess."""
-        return np.zeros(0)
+    def log_likelihood(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        """Of each row and draw."""
+        raise NotImplementedError("an Outcome of your own needs a method log_likelihood")
 
-    def moments(self, prediction: Array, errors: Array) -> tuple[Array, Array]:
-        """The response's mean and variance."""
-        raise ValueError(_UNKNOWN)
+    def draw(self, prediction: Array, p: Parameters, rng: Generator) -> Array:
+        """A random response for each prediction."""
+        raise ValueError(
+            "a log-likelihood alone gives no way to simulate: pass an instance of a subclass of "
+            "stochapprox.em.Outcome that also has a method draw(prediction, p, rng)"
+        )
 
-    def mean(self, prediction: Array) -> Array:
+    def mean(self, prediction: Array, p: Parameters) -> Array:
+        """What the responses are compared with, by default the prediction itself."""
         return prediction
 
-    def at_censored(self, prediction: Array, errors: Array) -> tuple[Array, Array]:
-        """The mean and the standard deviation of each censored response."""
-        assert self.censored
-        mean, variance = self.moments(prediction[..., self.censored.rows], errors)
-        return mean, np.sqrt(variance)
+    def residual(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        """By default the plain difference from `mean`."""
+        return y - self.mean(prediction, p)
 
-    def draw(self, prediction: Array, errors: Array, rng: Generator) -> Array:
-        mean, variance = self.moments(prediction, errors)
-        return mean + np.sqrt(variance) * rng.standard_normal(mean.shape)
+    def _check(self, y: Array, column: pd.Series, trials: Array) -> None:
+        """Refuse the responses that are impossible under any parameters."""
+
+    def _first_errors(self, y: Array, prediction: Array) -> list[float]:
+        return []
 
 
-class _Normal(Outcome):
-    """The variance is additive² + (proportional × prediction)²."""
+class _FromFunction(Outcome):
+    def __init__(self, log_likelihood: LogLikelihood) -> None:
+        self._function = log_likelihood
+
+    def log_likelihood(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        return self._function(y, prediction, p)
+
+
+class Normal(Outcome):
+    """Normal on some scale of the response, and so open to censoring.
+
+    With f the prediction, the standard deviation is a under "additive", b·|f| under
+    "proportional", and √(a² + b²f²) under "combined".
+    """
+
+    _needs = (
+        "a prediction other than 0: start nearer, drop a row before any dose, or use "
+        'outcome="combined"'
+    )
 
     def __init__(self, name: str) -> None:
-        self.error_names = error_names(name)
-        self.needs = (
-            "a prediction other than 0: start nearer, drop a row before any dose, or use "
-            'outcome="combined"'
-        )
+        self._name = name
+        self._errors = ("additive", "proportional") if name.startswith("combined") else (name,)
 
-    def _variance_functions(self, prediction: Array) -> list[Any]:
-        """What multiplies each error's square."""
-        return [1.0 if name == "additive" else prediction**2 for name in self.error_names]
+    def scaled(self, values: Array) -> Array:
+        return values
 
-    def _variance(self, prediction: Array, errors: Array) -> Any:
-        pairs = zip(errors, self._variance_functions(prediction), strict=True)
-        return sum(error**2 * function for error, function in pairs)
+    def unscaled(self, values: Array) -> Array:
+        return values
 
-    def moments(self, prediction: Array, errors: Array) -> tuple[Array, Array]:
-        return prediction, self._variance(prediction, errors)
+    def deviation(self, prediction: Array, p: Parameters) -> Any:
+        if "proportional" not in p:
+            return p[self._errors[0]]
+        if "additive" not in p:
+            return p["proportional"] * abs(prediction)
+        return np.sqrt(p["additive"] ** 2 + np.square(p["proportional"] * prediction))
 
-    def log_density(self, prediction: Array, errors: Array, parameters: Any) -> Array:
-        variance = self._variance(prediction, errors)
+    def log_likelihood(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        deviation = self.deviation(prediction, p)
         # In place, since a fit evaluates this for every draw and row.
-        result = self.y - prediction
+        result = self.scaled(y) - self.scaled(prediction)
+        result /= deviation
         result *= result
-        result *= -0.5 / variance
-        result -= np.log(2 * np.pi * variance) / 2
-        if self.censored:
-            normal = self.at_censored(prediction, errors)
-            result[..., self.censored.rows] = self.censored.log_probabilities(*normal)
+        result *= -0.5
+        result -= np.log(np.sqrt(2 * np.pi) * deviation)
         return result
 
-    def error_variances(self, prediction: Array, errors: Array | None) -> Array:
-        """Each is multiplied by the mean of residual² / variance, weighted by its part in that."""
-        squares = (self.y - prediction) ** 2
-        functions = self._variance_functions(prediction)
-        if errors is None:
-            return np.array([squares.mean() / (np.mean(function) or 1) for function in functions])
-        variance = self._variance(prediction, errors)
-        if self.censored:
-            normal = self.at_censored(prediction, errors)
-            squares[..., self.censored.rows] = self.censored.mean_squares(*normal)
-        ratios = []
-        for function in functions:
-            weights = function / variance
-            ratios.append(np.mean(weights * squares / variance) / np.mean(weights))
-        return errors**2 * np.nan_to_num(ratios, nan=1)
+    def draw(self, prediction: Array, p: Parameters, rng: Generator) -> Array:
+        noise = self.deviation(prediction, p) * rng.standard_normal(prediction.shape)
+        return self.unscaled(self.scaled(prediction) + noise)
+
+    def residual(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        return (self.scaled(y) - self.scaled(prediction)) / self.deviation(prediction, p)
+
+    def _first_errors(self, y: Array, prediction: Array) -> list[float]:
+        misfit = np.sqrt(np.mean((self.scaled(y) - self.scaled(prediction)) ** 2))
+        size = np.sqrt(np.mean(prediction**2)) or 1
+        return [misfit / size if name == "proportional" else misfit for name in self._errors]
 
 
-def _check_counts(name: str, values: Array, most: Any, table: Table) -> None:
-    invalid = (values < 0) | (values > most) | (values != values.round())
-    if invalid.any():
-        row = invalid.argmax()
-        limit = np.broadcast_to(most, values.shape)[row]
-        raise ValueError(
-            f"{name} must be a whole number from 0 to {limit:g}, "
-            f"but is {values[row]:g} for {table.where(row)}"
-        )
+class _Combined1(Normal):
+    """The standard deviation is a + b·|f|."""
+
+    _power = 2
+
+    def deviation(self, prediction: Array, p: Parameters) -> Any:
+        return p["additive"] + p["proportional"] * abs(prediction)
+
+
+class _LogNormal(Normal):
+    """log y is normal about log f. The density is that of y, so AIC compares it with others."""
+
+    _needs = "a positive prediction: start nearer, or drop a row before any dose"
+
+    def scaled(self, values: Array) -> Array:
+        return np.log(np.maximum(values, 0))
+
+    def unscaled(self, values: Array) -> Array:
+        return np.exp(values)
+
+    def log_likelihood(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        return super().log_likelihood(y, prediction, p) - np.log(y)
+
+    def _check(self, y: Array, column: pd.Series, trials: Array) -> None:
+        reason = "but a lognormal response must be positive: drop that row, or mark it as censored"
+        refuse(y <= 0, column, f"{reason} at its limit")
+
+
+def refuse_other_than_counts(values: Array, column: pd.Series, most: Any, what: str = "") -> None:
+    faulty = (values < 0) | (values > most) | (values != values.round())
+    refuse(faulty, column, f"but it must be a whole number from 0{what}")
 
 
 class _Binomial(Outcome):
-    needs = "a probability, above 0 if there are successes and below 1 if there are failures"
+    _name = "binomial"
+    _needs = "a probability, above 0 if there are successes and below 1 if there are failures"
 
-    def __init__(self, table: Table, trials: str | None) -> None:
-        self.trials = np.ones(len(table.frame)) if trials is None else table.numbers(trials)
-        _check_counts(f"column {trials!r}", self.trials, np.inf, table)
-
-    def observe(self, y: Array, table: Table) -> None:
-        _check_counts("the response, a count of successes out of trials=,", y, self.trials, table)
-        self.y = y
-        self.failures = self.trials - y
-        self.constant = gammaln(self.trials + 1) - gammaln(y + 1) - gammaln(self.failures + 1)
-
-    def log_density(self, prediction: Array, errors: Array, parameters: Any) -> Array:
+    def log_likelihood(self, y: Array, prediction: Array, p: Parameters) -> Array:
         probability = np.where((prediction >= 0) & (prediction <= 1), prediction, np.nan)
-        return self.constant + xlogy(self.y, probability) + xlog1py(self.failures, -probability)
+        failures = p["trials"] - y
+        constant = gammaln(p["trials"] + 1) - gammaln(y + 1) - gammaln(failures + 1)
+        return constant + xlogy(y, probability) + xlog1py(failures, -probability)
 
-    def mean(self, prediction: Array) -> Array:
-        return self.trials * prediction
-
-    def moments(self, prediction: Array, errors: Array) -> tuple[Array, Array]:
-        return self.mean(prediction), self.mean(prediction) * (1 - prediction)
-
-    def draw(self, prediction: Array, errors: Array, rng: Generator) -> Array:
+    def draw(self, prediction: Array, p: Parameters, rng: Generator) -> Array:
         defined = (prediction >= 0) & (prediction <= 1)
-        counts = rng.binomial(self.trials.astype(int), np.where(defined, prediction, 0))
+        counts = rng.binomial(p["trials"].astype(int), np.where(defined, prediction, 0))
         return np.where(defined, counts, np.nan)
+
+    def mean(self, prediction: Array, p: Parameters) -> Array:
+        return p["trials"] * prediction
+
+    def residual(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        mean = self.mean(prediction, p)
+        return (y - mean) / np.sqrt(mean * (1 - prediction))
+
+    def _check(self, y: Array, column: pd.Series, trials: Array) -> None:
+        refuse_other_than_counts(
+            y, column, trials, " up to its trials, which are 1 without trials="
+        )
 
 
 class _Poisson(Outcome):
-    needs = "a positive mean"
+    _name = "poisson"
+    _needs = "a positive mean"
 
-    def observe(self, y: Array, table: Table) -> None:
-        _check_counts("the response", y, np.inf, table)
-        self.y = y
-        self.constant = -gammaln(y + 1)
-
-    def log_density(self, prediction: Array, errors: Array, parameters: Any) -> Array:
+    def log_likelihood(self, y: Array, prediction: Array, p: Parameters) -> Array:
         mean = np.where(prediction >= 0, prediction, np.nan)
-        return self.constant + xlogy(self.y, mean) - prediction
+        return xlogy(y, mean) - prediction - gammaln(y + 1)
 
-    def moments(self, prediction: Array, errors: Array) -> tuple[Array, Array]:
-        return prediction, prediction
-
-    def draw(self, prediction: Array, errors: Array, rng: Generator) -> Array:
+    def draw(self, prediction: Array, p: Parameters, rng: Generator) -> Array:
         defined = (prediction >= 0) & (prediction < _LARGEST_POISSON_MEAN)
         return np.where(defined, rng.poisson(np.where(defined, prediction, 0)), np.nan)
 
+    def residual(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        return (y - prediction) / np.sqrt(prediction)
 
-class _UserLikelihood(Outcome):
-    needs = "your log-likelihood to be finite"
-    reads_parameters = True
+    def _check(self, y: Array, column: pd.Series, trials: Array) -> None:
+        refuse_other_than_counts(y, column, np.inf)
 
-    def __init__(self, log_likelihood: LogLikelihood) -> None:
-        self.log_likelihood = log_likelihood
 
-    def log_density(self, prediction: Array, errors: Array, parameters: Any) -> Array:
-        values = np.asarray(self.log_likelihood(self.y, prediction, parameters), float)
-        if values.shape != prediction.shape:
+class _Ordinal(Outcome):
+    """Proportional odds: P(y > level k) = expit(f − cₖ), for cuts 0 = c₁ < c₂ < ⋯.
+
+    Its errors are the widths cₖ − cₖ₋₁ of the inner levels. See McCullagh (1980), "Regression
+    models for ordinal data", Journal of the Royal Statistical Society B 42.
+    """
+
+    _name = "ordinal"
+    _power = 2
+    _needs = "a finite logit"
+
+    def __init__(self, levels: Sequence[float]) -> None:
+        if len(levels) > _MAX_CATEGORIES:
             raise ValueError(
-                f"the log-likelihood returned shape {values.shape}: it must give one value for "
-                f"each prediction, shape {prediction.shape}"
+                f"an ordinal response takes {_MAX_CATEGORIES} values at most, not {len(levels)}"
             )
-        return values
+        self._levels = np.array(levels, float)
+        self._errors = [f"width({label(level)})" for level in levels[1:-1]]
+
+    def _cuts(self, p: Parameters) -> Array:
+        return np.cumsum([0.0, *(p[name] for name in self._errors)])
+
+    def log_likelihood(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        cuts, places = np.r_[-np.inf, self._cuts(p), np.inf], np.searchsorted(self._levels, y)
+        low, high = cuts[places], cuts[places + 1]
+        # The difference of two logistic functions, as a product that keeps its digits.
+        width = np.log(-np.expm1(low - high))
+        return log_expit(prediction - low) + log_expit(high - prediction) + width
+
+    def draw(self, prediction: Array, p: Parameters, rng: Generator) -> Array:
+        places = np.searchsorted(self._cuts(p), prediction + rng.logistic(size=prediction.shape))
+        return np.where(np.isnan(prediction), np.nan, self._levels[places])
+
+    def _expected(self, scores: Array, prediction: Array, p: Parameters) -> Array:
+        return scores[0] + expit(prediction[..., None] - self._cuts(p)) @ np.diff(scores)
+
+    def mean(self, prediction: Array, p: Parameters) -> Array:
+        return self._expected(self._levels, prediction, p)
+
+    def residual(self, y: Array, prediction: Array, p: Parameters) -> Array:
+        mean = self.mean(prediction, p)
+        return (y - mean) / np.sqrt(self._expected(self._levels**2, prediction, p) - mean**2)
+
+    def _check(self, y: Array, column: pd.Series, trials: Array) -> None:
+        levels = list(map(label, self._levels))
+        refuse(~np.isin(y, self._levels), column, f"but the fitted levels are {levels}")
+
+    def _first_errors(self, y: Array, prediction: Array) -> list[float]:
+        return list(np.diff([logit(np.mean(y <= level)) for level in self._levels[:-1]]))
 
 
-def error_names(choice: str | LogLikelihood) -> tuple[str, ...]:
-    normal = {"combined": ("additive", "proportional")} | {name: (name,) for name in NAMES[:2]}
-    return normal.get(choice, ()) if isinstance(choice, str) else ()
+Choice = str | Outcome | LogLikelihood
+_BY_NAME: dict[str, Callable[[Sequence[float]], Outcome]] = {
+    "additive": lambda _: Normal("additive"),
+    "proportional": lambda _: Normal("proportional"),
+    "combined": lambda _: Normal("combined"),
+    "combined1": lambda _: _Combined1("combined1"),
+    "lognormal": lambda _: _LogNormal("lognormal"),
+    "binomial": lambda _: _Binomial(),
+    "poisson": lambda _: _Poisson(),
+    "ordinal": _Ordinal,
+}
 
 
-def observed_outcome(
-    choice: str | LogLikelihood, study: Study, y: str, trials: str | None
-) -> Outcome:
-    """With the study's responses."""
-    table = study.predicted
-    outcome = outcome_for(choice, table, trials)
-    outcome.observe(table.numbers(y), table)
-    if isinstance(study.model, EventModel):
-        outcome.censored = intervals_in(table, outcome.y)
-        if outcome.censored and not outcome.error_names:
-            raise ValueError("CENS needs a normal outcome: additive, proportional or combined")
-        if outcome.censored and (at_zero := outcome.censored.high == 0).any():
-            raise ValueError(
-                f"with CENS 1, column {y!r} must hold the limit of quantification, but it is 0 "
-                f"for {table.where(outcome.censored.rows[at_zero.argmax()])}"
-            )
-    elif outcome.error_names and _follows_nonmem(table):
-        outcome.censored = intervals_in(table, outcome.y)
-    return outcome
-
-
-def _follows_nonmem(table: Table) -> bool:
-    """In another table, a column "cens" may have another field's codes."""
-    has_records = any(named_like(table.frame, name) for name in ("EVID", "MDV"))
-    return has_records or "CENS" in table.frame.columns
-
-
-def outcome_for(choice: str | LogLikelihood, table: Table, trials: str | None) -> Outcome:
-    if not isinstance(choice, str):
-        return _UserLikelihood(choice)
-    if choice == "binomial":
-        return _Binomial(table, trials)
-    return _Poisson() if choice == "poisson" else _Normal(choice)
+def as_outcome(choice: Choice, levels: Sequence[float] = ()) -> Outcome:
+    """`levels` are the values that an ordinal response takes."""
+    if isinstance(choice, Outcome):
+        return choice
+    if isinstance(choice, type):
+        raise TypeError(f"outcome must be an instance, such as {choice.__name__}(), not a class")
+    if callable(choice):
+        return _FromFunction(choice)
+    one_of("outcome", choice, tuple(_BY_NAME))
+    return _BY_NAME[choice](levels)

@@ -2,16 +2,22 @@
 
 import math
 import os
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from stochapprox._arguments import Array, number
+from stochapprox._files import replacing
+from stochapprox._tables.cells import numbers
+from stochapprox._tables.labels import Label
 from stochapprox.em._mixed_effects import comparison, saving
-from stochapprox.em._mixed_effects.outcomes import LogLikelihood
+from stochapprox.em._mixed_effects.curves import curves
+from stochapprox.em._mixed_effects.outputs import Choices
 from stochapprox.em._mixed_effects.predictions import Predictions
-from stochapprox.em._mixed_effects.study import Model
+from stochapprox.em._mixed_effects.protocol import Function, Model
 
 
 class _Text(str):
@@ -29,11 +35,14 @@ class MixedEffectsFit(Predictions):
         Each parameter's typical value, with covariates at their references. Then the
         coefficients, on the link scale, named like "CL:weight" and "CL:sex[male]".
     covariance : DataFrame
-        Of the random effects, on the link scale.
+        Of the random effects between subjects, on the link scale. `estimates` has the rest.
     error : Series
-        The residual standard deviations, "additive" and "proportional".
+        The residual standard deviations, "additive" and "proportional". With several outputs they
+        are named like "cp additive".
     random_effects : DataFrame
         Each subject's posterior mean, on the link scale.
+    occasion_effects : dict of DataFrame
+        The same for each column of occasions, by subject and occasion.
     shrinkage : Series
         1 − sd(random_effects) / the fitted sd. Near 1, a subject's data say little about it.
     log_likelihood, log_likelihood_error : float
@@ -48,11 +57,13 @@ class MixedEffectsFit(Predictions):
         The columns that were fitted.
     observations, dropped : int
         The rows used, and those without a response.
+    outputs : dict
+        With several outputs, how many observations each has.
     history : DataFrame
         The estimates at each iteration.
     """
 
-    def __init__(self, record: saving.Record, model: Model, outcome: str | LogLikelihood) -> None:
+    def __init__(self, record: saving.Record, model: Model | Function, outcome: Choices) -> None:
         structure = record.structure
         estimate = record.estimate
         self._record = record
@@ -60,18 +71,32 @@ class MixedEffectsFit(Predictions):
         self._outcome = outcome
         self._structure = structure
         self._estimate = estimate
-        self._effects, self._root, self._errors = structure.split(estimate.vector)  # β, Λ, errors
+        _, cholesky, errors = structure.split(estimate.vector)
 
         history = [structure.natural(structure.reported(vector)) for vector in estimate.history]
         self.history = pd.DataFrame(history, columns=structure.names).rename_axis("iteration")
         values = structure.natural(structure.reported(estimate.vector))
         self.fixed = pd.Series(values, structure.names).iloc[: structure.effects]
-        covariance = self._root @ self._root.T
-        self.covariance = pd.DataFrame(covariance, structure.random, structure.random)
-        self.error = pd.Series(abs(self._errors), structure.error_names)
+        covariance = pd.DataFrame(cholesky @ cholesky.T, structure.variates, structure.variates)
+        self.covariance = covariance.loc[structure.random, structure.random]
+        self.error = pd.Series(abs(errors), structure.error_names)
         subjects = pd.Index(record.labels, name=record.group)
         self.random_effects = pd.DataFrame(estimate.random_effects.T, subjects, structure.random)
-        self.shrinkage = 1 - self.random_effects.std(ddof=0) / np.sqrt(covariance.diagonal())
+        self.occasion_effects = {
+            column: pd.DataFrame(
+                np.transpose(stored["values"]),
+                pd.MultiIndex.from_arrays(
+                    [subjects[stored["subjects"]], stored["labels"]], names=[record.group, column]
+                ),
+                names,
+            )
+            for (column, names), stored in zip(
+                structure.occasions, estimate.occasion_effects, strict=True
+            )
+        }
+        levels = self.random_effects, *self.occasion_effects.values()
+        spreads = np.concatenate([each.std(ddof=0) for each in levels])
+        self.shrinkage = 1 - pd.Series(spreads, structure.variates) / np.sqrt(np.diag(covariance))
 
         self.log_likelihood = estimate.log_likelihood
         self.log_likelihood_error = estimate.log_likelihood_error
@@ -86,6 +111,17 @@ class MixedEffectsFit(Predictions):
         self.group = record.group
         self.observations = record.observations
         self.dropped = record.dropped
+        several = len(record.outputs) > 1
+        self.outputs = dict(zip(record.outputs, record.counts, strict=True)) if several else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        fit = saving.to_json(self._record)
+        return {"fit": fit, "_model": self._model, "_outcome": self._outcome}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Releases up to 0.2 pickled the record itself."""
+        record = state.get("_record") or saving.from_json(state["fit"], "the pickle")
+        MixedEffectsFit.__init__(self, record, state["_model"], state["_outcome"])
 
     def estimates(self, level: float = 0.95) -> pd.DataFrame:
         """Each estimate with its standard error, from the observed information, and its interval.
@@ -125,7 +161,7 @@ class MixedEffectsFit(Predictions):
         structure = self._structure
         is_variance_or_error = structure.join(
             np.zeros(structure.effects, bool),
-            np.eye(len(structure.random), dtype=bool),
+            np.eye(len(structure.variates), dtype=bool),
             np.ones(len(structure.error_names), bool),
         )
         with np.errstate(all="ignore"):
@@ -145,6 +181,7 @@ class MixedEffectsFit(Predictions):
             self.message,
             f"{self.observations} observations of {len(self.random_effects)} subjects; "
             f"{self.dropped} rows dropped for a missing response",
+            *self._lines_by_output(),
             f"log-likelihood {self.log_likelihood:.3f} ± {self.log_likelihood_error:.3f}, "
             f"AIC {self.aic:.1f}, BIC {self.bic:.1f}",
             "",
@@ -155,8 +192,23 @@ class MixedEffectsFit(Predictions):
         ]
         return _Text("\n".join(lines))
 
+    def _lines_by_output(self) -> list[str]:
+        return [
+            f"  {name}: {count} observations, {outcome} outcome"
+            for (name, count), outcome in zip(
+                self.outputs.items(), self._record.outcome, strict=False
+            )
+        ]
+
     def __repr__(self) -> str:
         return str(self.summary())
+
+    def _numbers(self, data: Any, column: str) -> Array:
+        table = self._table(data)
+        return table.unsorted(numbers(table.column(column)))
+
+    def _curves(self, data: Any, x: str, subjects: Any, output: Label | None) -> dict[Label, Any]:
+        return curves(self, data, x, subjects, output)
 
     def likelihood_ratio_test(self, other: "MixedEffectsFit") -> comparison.LikelihoodRatioTest:
         """Test the smaller of two nested fits of the same data against the larger.
@@ -182,4 +234,5 @@ class MixedEffectsFit(Predictions):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit as JSON, for `MixedEffects.load`. It holds labels, but no rows."""
-        saving.save(self._record, path)
+        with replacing(Path(path)) as file:
+            file.write(saving.to_json(self._record))

@@ -5,25 +5,27 @@ are written, with the attribute that holds each. If an attribute is renamed, onl
 side changes. A change on the left needs a new version, and a reader for the old one.
 """
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stochapprox._files import from_checked_json, replacing, to_checked_json
+from stochapprox._files import from_checked_json, to_checked_json
+from stochapprox._tables.labels import Label
 from stochapprox.em._mixed_effects.covariates import Term
 from stochapprox.em._mixed_effects.estimation import Estimate
-from stochapprox.em._mixed_effects.labels import Label
 from stochapprox.em._mixed_effects.structure import Structure
 
 _FORMAT = "stochapprox mixed-effects fit"
-_VERSION = 2
-_READABLE_VERSIONS = (1, _VERSION)
+_VERSION = 3
 # Without these keys, the attributes take their defaults.
-_ADDED_IN_VERSION_2 = ("model", "checksum", "blocks", "held", "reference", "power")
+_ADDED_IN_VERSION = {
+    1: (),
+    2: ("model", "checksum", "blocks", "held", "reference", "power"),
+    3: ("output", "outputs", "counts", "categories", "probe", "occasions", "occasion_effects"),
+}
 
 # The vector follows the order of the keys of "links", which a JSON tool may sort. Like the file's
 # checksum, this list of them may be absent.
@@ -41,6 +43,11 @@ _RECORD_SCHEMA = {  # after "format" and "version"
     "dropped": "dropped",
     "model": "model",
     "checksum": "checksum",
+    "output": "output",
+    "outputs": "outputs",
+    "counts": "counts",
+    "categories": "levels",
+    "probe": "probe",
 }
 _STRUCTURE_SCHEMA = {
     "links": "links",
@@ -50,6 +57,7 @@ _STRUCTURE_SCHEMA = {
     "error_names": "error_names",
     "blocks": "blocks",
     "held": "held",
+    "occasions": "occasions",
 }
 _TERM_SCHEMA = {
     "parameter": "parameter",
@@ -71,6 +79,7 @@ _ESTIMATE_SCHEMA = {
     "converged": "converged",
     "unidentified": "unidentified",
     "notes": "notes",
+    "occasion_effects": "occasion_effects",
 }
 _ARRAY_KEYS = ("vector", "standard_errors", "random_effects", "history")  # stored as nested lists
 
@@ -81,7 +90,7 @@ class Record:
 
     structure: Structure
     estimate: Estimate
-    outcome: str
+    outcome: str | list[str]  # its name, or that of each of several outputs
     y: str
     group: str
     trials: str | None
@@ -90,30 +99,34 @@ class Record:
     dropped: int
     model: str | None = None  # the description of one that is not a function
     checksum: int | None = None  # of the data. A fit that was first saved in version 1 has none
+    output: str | None = None  # the column that names each row's
+    outputs: Sequence[Label] = ()
+    counts: Sequence[int] = ()  # of each output's observations
+    levels: Sequence[Any] = ()  # of each output's response, if that is ordinal
+    probe: dict[str, Any] | None = None  # see `probe`. Versions 1 and 2 have none
 
 
-def save(record: Record, path: str | os.PathLike[str]) -> None:
+def to_json(record: Record) -> bytes:
     structure = _to_stored(record.structure, _STRUCTURE_SCHEMA)
     structure["terms"] = [_to_stored(term, _TERM_SCHEMA) for term in record.structure.terms]
     stored = {"format": _FORMAT, "version": _VERSION} | _to_stored(record, _RECORD_SCHEMA)
     stored["structure"] = structure
     stored["estimate"] = _to_stored(record.estimate, _ESTIMATE_SCHEMA)
-    with replacing(Path(path)) as file:
-        file.write(to_checked_json(stored | {_ORDER_KEY: list(record.structure.links)}))
+    return to_checked_json(stored | {_ORDER_KEY: list(record.structure.links)})
 
 
-def load(path: str | os.PathLike[str]) -> Record:
+def from_json(text: bytes, source: object) -> Record:
     try:
-        stored = from_checked_json(Path(path).read_bytes())
+        stored = from_checked_json(text)
         if stored.pop("format") != _FORMAT:
             raise KeyError("format")
         version = stored.pop("version")
-        if version in _READABLE_VERSIONS:
+        if version in _ADDED_IN_VERSION:
             return _read_record(stored, version)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"the key {error} is missing or out of place" if type(error) is KeyError else error
-        raise ValueError(f"{path} is damaged, or is not a saved fit: {cause}") from None
-    raise ValueError(f"{path} has format version {version}: upgrade stochapprox to read it")
+        raise ValueError(f"{source} is damaged, or is not a saved fit: {cause}") from None
+    raise ValueError(f"{source} has format version {version}: upgrade stochapprox to read it")
 
 
 def _read_record(stored: dict[str, Any], version: int) -> Record:
@@ -127,13 +140,14 @@ def _read_record(stored: dict[str, Any], version: int) -> Record:
     estimate = stored["estimate"]
     for key in _ARRAY_KEYS:
         estimate[key] = np.array(estimate[key], float)
+    estimate["random_effects"] = estimate["random_effects"].reshape(-1, len(stored["labels"]))
     stored["structure"] = Structure(**to_attributes(structure, _STRUCTURE_SCHEMA))
     stored["estimate"] = Estimate(**to_attributes(estimate, _ESTIMATE_SCHEMA))
     return Record(**to_attributes(stored, _RECORD_SCHEMA))
 
 
 def _as_of(schema: dict[str, str], version: int) -> dict[str, str]:
-    absent = _ADDED_IN_VERSION_2 if version == 1 else ()
+    absent = {key for later, keys in _ADDED_IN_VERSION.items() if later > version for key in keys}
     return {key: attribute for key, attribute in schema.items() if key not in absent}
 
 

@@ -1,154 +1,140 @@
-"""A model bound to a table: which rows are observations, and how to predict them."""
+"""A model and its outcomes, bound to a table: which rows count, and what each of them is."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from copy import copy
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from stochapprox._arguments import Array
-from stochapprox.em._mixed_effects.table import Table, column_of, named_like, numbers_in
-
-Values = Mapping[str, Array]  # of parameters, on their natural scale
-Function = Callable[[Values, Mapping[str, Array]], Any]
-
-
-class _Design(Protocol):
-    observed: Array  # for each row, whether it is an observation record
-
-    def predictor(self, rows: Array) -> Callable[[Values, Values], Array]: ...
+from stochapprox._tables import cells
+from stochapprox._tables.labels import Label
+from stochapprox._tables.outputs import output_codes
+from stochapprox._tables.table import Table
+from stochapprox.em._mixed_effects.censoring import intervals_in
+from stochapprox.em._mixed_effects.outcomes import Normal, Outcome, refuse_other_than_counts
+from stochapprox.em._mixed_effects.protocol import Model
 
 
-@runtime_checkable
-class EventModel(Protocol):
-    """One whose prediction depends on the subject's earlier rows, as those of `pk` do."""
+@dataclass(frozen=True)
+class Columns:
+    """What a user's columns are for."""
 
-    @property
-    def _description(self) -> str: ...
-
-    def _check_parameters(self, names: Sequence[str]) -> None: ...
-
-    def _flip_flop(self, values: Mapping[str, float]) -> dict[str, float]: ...
-
-    def _absorbs_faster(self, values: Mapping[str, float]) -> bool: ...
-
-    def _design(self, frame: pd.DataFrame, subjects: Array) -> _Design: ...
-
-    def _with_times(self, frame: pd.DataFrame, times: Array) -> tuple[pd.DataFrame, Array]: ...
+    y: Hashable
+    trials: Hashable | None = None
+    output: Hashable | None = None
+    covariates: Sequence[str] = ()
+    occasions: Sequence[str] = ()
 
 
-Model = Function | EventModel
+class Units(NamedTuple):
+    """The subjects, or their occasions. A subject's units are adjacent."""
 
-
-class _ParameterValues(dict[str, Array]):
-    def __missing__(self, name: str) -> Array:
-        raise KeyError(f"the model uses the parameter {name!r}, but start has only {list(self)}")
+    of_rows: Array
+    subjects: Array  # of each unit
+    labels: list[Label]  # of each occasion, within its subject
 
 
 class Study:
-    """Parameters come as two mappings, of shapes (draws, subjects) and (draws, rows of `table`).
-
-    Attributes
+    """Attributes
     ----------
     table
         The rows that the model reads.
-    predicted
-        Those of them that it predicts.
+    outputs
+        For each of those, its position among the outputs' `names`, or −1 if it is not predicted.
+    y, trials, intervals
+        For each of those too. `y` is NaN but in observations, and `intervals` but in censored ones.
+    dropped
+        How many observations lack a response.
     """
 
-    def __init__(self, model: Model, table: Table, wanted: Array | None = None) -> None:
-        """Only an event model may read more rows than are `wanted`."""
-        self.model = model
-        self.table = table
-        self.wanted = np.ones(len(table.frame), bool) if wanted is None else wanted
-        self.predicted = table if wanted is None else Table(table.frame[wanted], table.group)
-        self._from_events: Callable[[Values, Values], Array] | None = None
-        if isinstance(model, EventModel):
-            self._design = model._design(table.frame, table.subjects)
-            self._from_events = self._design.predictor(self.wanted)
+    def __init__(
+        self,
+        model: Model,
+        table: Table,
+        columns: Columns,
+        names: Sequence[Label],
+        *,
+        of_responses: bool,
+        numbered: bool = True,
+    ) -> None:
+        """It predicts every row that names an output, or else just those with a response."""
+        self.model, self.columns, self.names = model, columns, names
+        wanted = np.ones(len(table.frame), bool)
+        y = np.full(len(wanted), np.nan)
+        self.dropped = 0
+        records = model._observation_records(table.frame)
+        if of_responses:
+            y[records] = response_values(table.column(columns.y)[records])
+            wanted = ~np.isnan(y)
+            self.dropped = int(records.sum() - wanted.sum())
+            if not wanted.any():
+                raise ValueError(f"column {columns.y!r} has no rows with a value")
+        outputs = np.zeros(len(wanted), int)
+        if columns.output is not None:
+            stated = table.column(columns.output)
+            needed = wanted if of_responses else records & ~cells.blanks(stated)
+            outputs = output_codes(stated, names, needed, numbered)
+        outputs[~wanted] = -1
 
-    def sparing_all_but(self, subjects: Array) -> "Study":
-        """One that may predict NaN for the other subjects. A function still gets the whole table,
-        since it may hold arrays of that length."""
-        if not self._from_events:
-            return self
-        rows = self.wanted & np.isin(self.table.subjects, subjects)
-        from_events, columns = self._design.predictor(rows), np.flatnonzero(rows[self.wanted])
+        read = outputs >= 0
+        if not read.any():
+            raise ValueError(f"column {columns.output!r} names none of the outputs {list(names)}")
+        if model._reads_history:
+            read = np.isin(table.subjects, table.subjects[read])
+        self.table = table.of_rows(read)
+        self.y, self.outputs = y[read], outputs[read]
+        self.wanted = self.outputs >= 0
+        if model._reads_history:  # such tables often have a subject's covariates in just one row
+            self.table.fill_constants(columns.covariates)
+        self.units = [_subjects(self.table), *map(self._occasions, columns.occasions)]
+        self.design = model._design(self.table, columns.occasions)
+        self.trials = np.ones(len(self.y))
+        self.intervals = np.full((2, len(self.y)), np.nan)
 
-        def padded(by_subject: Values, by_row: Values) -> Array:
-            own = from_events(by_subject, by_row)
-            prediction = np.full((len(own), len(self.predicted.subjects)), np.nan)
-            prediction[:, columns] = own
-            return prediction
+    @staticmethod
+    def responses_in(model: Model, table: Table, y: Hashable) -> Array:
+        """The rows of the table that are observations, and have a response."""
+        records = np.flatnonzero(model._observation_records(table.frame))
+        return records[~np.isnan(response_values(table.column(y).iloc[records]))]
 
-        other = copy(self)
-        other._from_events = padded
-        return other
+    def _occasions(self, name: str) -> Units:
+        codes, labels = self.table.codes(name, "but each record needs an occasion")
+        pairs, of_rows = np.unique(self.table.subjects * len(labels) + codes, return_inverse=True)
+        subjects, own = np.divmod(pairs, len(labels))
+        return Units(of_rows, subjects, [labels[each] for each in own])
 
-    def predict(self, by_subject: Values, by_row: Values) -> Any:
-        if self._from_events:
-            return self._from_events(by_subject, by_row)
-        assert callable(self.model)
-        return self.model(self.at_predicted_rows(by_subject, by_row), self.table)
+    def read_trials(self, outcomes: Sequence[Outcome]) -> None:
+        binomial = [code for code, each in enumerate(outcomes) if each._name == "binomial"]
+        if self.columns.trials is not None and (rows := np.isin(self.outputs, binomial)).any():
+            own = self.table.of_rows(rows)
+            self.trials[rows] = own.numbers(self.columns.trials)
+            refuse_other_than_counts(self.trials[rows], own.column(self.columns.trials), np.inf)
 
-    def at_predicted_rows(self, by_subject: Values, by_row: Values) -> Values:
-        values = _ParameterValues()
-        for name, each in by_subject.items():
-            values[name] = each.repeat(self.predicted.counts, axis=1)
-        for name, each in by_row.items():
-            values[name] = each if self.predicted is self.table else each[:, self.wanted]
-        return values
-
-
-def table_for(model: Model, frame: pd.DataFrame, group: str | None, used: Iterable[str]) -> Table:
-    """An event table often has a subject's covariates, the columns `used`, in only some rows."""
-    table = Table(frame, group)
-    if isinstance(model, EventModel):
-        table.fill_constants(used)
-    return table
-
-
-def in_our_letter_case(model: Model, frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
-    if not isinstance(model, EventModel):
-        return frame
-    absent = [name for name in names if isinstance(name, str) and name not in frame.columns]
-    found = {named_like(frame, name): name for name in absent}
-    return frame.rename(columns={own: ours for own, ours in found.items() if own is not None})
-
-
-def observation_records(model: Model, frame: pd.DataFrame, group: str) -> Array:
-    """For each row, whether it is one, and not a dose, a reset or a row that is marked MDV."""
-    if isinstance(model, EventModel):
-        table = Table(frame, group)
-        return table.unsorted(model._design(table.frame, table.subjects).observed)
-    records = np.ones(len(frame), bool)
-    for name in ("EVID", "MDV"):
-        if (column := named_like(frame, name)) is not None:
-            records &= np.nan_to_num(numbers_in(column_of(frame, column), must=True)) == 0  # type: ignore[arg-type]
-    return records
-
-
-def observed_study(
-    model: Model, frame: pd.DataFrame, y: str, group: str, covariates: Iterable[str]
-) -> tuple[Study, int]:
-    """The study that predicts the rows with a response; and how many observations lack theirs."""
-    records = observation_records(model, frame, group)
-    known = records & ~np.isnan(responses(frame, y, records))
-    if not known.any():
-        raise ValueError(f"column {y!r} has no rows with a value, so there is nothing to fit")
-    dropped = int(records.sum() - known.sum())
-    if not isinstance(model, EventModel):
-        return Study(model, Table(frame[known], group)), dropped
-    everyone = Table(frame, group)
-    subjects = everyone.unsorted(everyone.subjects)
-    kept = np.isin(subjects, subjects[known])
-    table = table_for(model, frame[kept], group, covariates)
-    return Study(model, table, known[kept][table.order]), dropped
+    def check_responses(self, outcomes: Sequence[Outcome], censors: bool) -> None:
+        """With the column CENS, unless that is the model's own business."""
+        frame, column = self.table.frame, self.table.column(self.columns.y)
+        if censors:
+            self.intervals[:, self.wanted] = intervals_in(frame[self.wanted], self.y[self.wanted])
+        censored = ~np.isnan(self.intervals[0])
+        for code, outcome in enumerate(outcomes):
+            rows = self.outputs == code
+            outcome._check(self.y[rows], column[rows], self.trials[rows])
+            if not isinstance(outcome, Normal):
+                reason = "but CENS needs a normal or lognormal outcome. Drop or rename the column"
+                cells.refuse_in(frame, "CENS", rows & censored, reason)
+        if self.model._reads_history:
+            reason = "but with CENS 1 it must hold the limit of quantification"
+            cells.refuse(self.intervals[1] == 0, column, reason)
 
 
-def responses(frame: pd.DataFrame, y: str, records: Array) -> Array:
-    """NaN but in these rows, whatever the others hold."""
-    values = np.full(len(frame), np.nan)
-    values[records] = numbers_in(column_of(frame, y)[records], must=True)
-    return values
+def _subjects(table: Table) -> Units:
+    return Units(table.subjects, np.arange(len(table.labels)), ["all"] * len(table.labels))
+
+
+def response_values(column: pd.Series) -> Array:
+    """Ordered categories in words count from 0."""
+    if getattr(column.dtype, "ordered", False) and cells.parsed(column)[1].any():
+        return np.where(column.isna(), np.nan, column.cat.codes)
+    return cells.numbers(column)

@@ -1,0 +1,123 @@
+"""Standard errors from the observed information, and the checks that they must pass."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stochapprox._arguments import Array
+from stochapprox.em._mixed_effects.fitting.ascent import FLAT, Quadratic
+from stochapprox.em._mixed_effects.fitting.newton import RIDGE_EIGENVALUE, Measurement, Newton
+
+# The largest gap between the standard errors of two samples. Those of both together are reported,
+# and are within about half of it.
+_WANTED_GAP, _NEEDED_GAP, _TOLERABLE_GAP = 0.02, 0.1, 0.15
+_MAX_ROUNDS = 4
+
+_DOUBTFUL_EIGENVALUE = 1e-3  # below this, the standard error is checked by moving that far
+_PLAUSIBLE_COSTS = (0.05, 20)  # of that move, which would be ½ if the objective were quadratic
+_NEGLIGIBLE_COST = 0.02  # of a move of one standard error, for an estimate with no bound
+_JACOBIAN_STEPS_PER_UNIT = 1e3  # any step is exact, as the reported quantities are quadratic
+_UNIDENTIFIED_FRACTION = 0.05  # of a quantity's gradient along flat directions: more than noise
+
+
+class Uncertainty(NamedTuple):
+    """The arrays have an entry for each reported quantity."""
+
+    standard_errors: Array
+    undetermined: Array  # whether other values fit as well
+    unreliable: Array  # whether two calculations of its standard error disagree
+    at_saddle: bool
+
+
+def uncertainty(newton: Newton, wanted: Array) -> Uncertainty:
+    """With more draws, until the `wanted` standard errors are reliable or there can be no more."""
+    latest, sampler = newton.latest, newton.sampler
+    informations, draws = [], []  # of each round
+    while True:
+        informations.append(latest.informations)
+        draws.append(sampler.counts.sum())
+        halves = np.average(informations, axis=0, weights=draws)
+        model = Quadratic(halves.mean(axis=0), latest.model.scales)
+        jacobian = _jacobian(newton, latest.vector, model.units)
+        # The Monte Carlo error of each eigenvalue.
+        noise = abs(
+            np.einsum("ia,ij,ja->a", model.directions, halves[0] - halves[1], model.directions)
+        )
+        flat = _flat(newton, latest, model, noise)
+        directions = model.directions[:, ~flat]
+        sides = jacobian @ directions
+        first, second = (
+            np.sqrt(
+                np.einsum(
+                    "ai,ia->a", sides, np.linalg.solve(directions.T @ each @ directions, sides.T)
+                )
+            )
+            for each in halves
+        )
+        standard_errors = np.sqrt(sides**2 @ (1 / model.eigenvalues[~flat]))
+        along_all = np.linalg.norm(jacobian * model.units, axis=1)
+        along_flat = np.linalg.norm(jacobian @ model.directions[:, flat], axis=1)
+        undetermined = along_flat > _UNIDENTIFIED_FRACTION * along_all
+        of_entries = np.sqrt(directions**2 @ (1 / model.eigenvalues[~flat]))
+        undetermined[newton.free] |= _unbounded(newton, latest, of_entries)
+
+        gaps = np.where(wanted & ~undetermined, abs(second - first) / standard_errors, 0)
+        gaps = np.nan_to_num(gaps, nan=1)
+        agree = gaps.max() < sampler.target(_NEEDED_GAP, _WANTED_GAP)
+        in_noise = (flat & (noise > _DOUBTFUL_EIGENVALUE)).any()
+        import os
+
+        if os.environ.get("DBG"):
+            print("  U", gaps.max(), flat.sum(), in_noise, sampler.counts.mean())
+        more = newton.converged and len(draws) < _MAX_ROUNDS and (in_noise or not agree)
+        half = latest.losses.sum() / 2
+        if not (more and sampler.refine(latest.losses, half, half)):
+            at_saddle = bool((model.eigenvalues < -RIDGE_EIGENVALUE - noise).any())
+            return Uncertainty(standard_errors, undetermined & wanted, gaps > _TOLERABLE_GAP, at_saddle)
+        latest = newton.latest = newton.measure()
+
+
+def _jacobian(newton: Newton, vector: Array, units: Array) -> Array:
+    """Of the reported quantities, by the free entries."""
+    population = newton.population
+
+    def reported(move: Array) -> Array:
+        return population.structure.reported(population.stored(vector + move))
+
+    steps = units / _JACOBIAN_STEPS_PER_UNIT
+    moves = np.eye(len(vector))[newton.free] * steps[:, None]
+    differences = [reported(move) - reported(-move) for move in moves]
+    return np.reshape(differences, moves.shape).T / (2 * steps)
+
+
+def _cost(newton: Newton, latest: Measurement, move: Array) -> float:
+    vector = latest.vector.copy()
+    vector[newton.free] += move
+    return -latest.gain(vector)
+
+
+def _flat(newton: Newton, latest: Measurement, model: Quadratic, noise: Array) -> Array:
+    """Which eigenvectors the data leave open."""
+    eigenvalues = model.eigenvalues
+    flat = eigenvalues < FLAT
+    least_cost, most_cost = _PLAUSIBLE_COSTS
+    for index in np.flatnonzero(~flat & (eigenvalues < _DOUBTFUL_EIGENVALUE + noise)):
+        # One standard error costs ½. Along a curved ridge, a straight step costs far more.
+        move = model.directions[:, index] / np.sqrt(eigenvalues[index])
+        cost = (_cost(newton, latest, move) + _cost(newton, latest, -move)) / 2
+        flat[index] = not least_cost < cost < most_cost
+    return flat
+
+
+def _unbounded(newton: Newton, latest: Measurement, standard_errors: Array) -> Array:
+    """Which free entries could move a standard error on at no cost."""
+    point = latest.vector[newton.free]
+    is_effect = np.flatnonzero(newton.free) < newton.population.structure.effects
+    unbounded = np.zeros(len(point), bool)
+    for index in np.flatnonzero(standard_errors > latest.model.scales / 3):
+        move = np.zeros(len(point))
+        move[index] = np.copysign(standard_errors[index], point[index])
+        # A spread has the same likelihood on the other side of zero, so it only moves outwards.
+        moves = [move, -move] if is_effect[index] else [move]
+        unbounded[index] = min(_cost(newton, latest, each) for each in moves) < _NEGLIGIBLE_COST
+    return unbounded

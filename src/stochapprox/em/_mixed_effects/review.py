@@ -1,0 +1,131 @@
+"""Columns that a fit would pass over, and rows that are often coded otherwise than meant.
+
+What would make the result wrong is refused. What is the modeller's choice gets a note.
+"""
+
+import numpy as np
+import pandas as pd
+
+from stochapprox._arguments import Array
+from stochapprox._tables import cells, roles
+from stochapprox._tables.table import Table
+from stochapprox.em._mixed_effects.fitting.start import first_effects, typical
+from stochapprox.em._mixed_effects.outcomes import Normal
+from stochapprox.em._mixed_effects.population import Population
+from stochapprox.em._mixed_effects.study import Study
+
+_OTHER_UNITS = 30  # times the median subject's responses, each beside its own typical predictions
+
+
+def read_responses(population: Population, effects: Array) -> Population:
+    """Check the study's responses, once a call of the model has shown which columns it reads."""
+    study, outcomes = population.study, population.outcomes
+    frame, used = study.table.frame, study.table.used
+    with np.errstate(all="ignore"):
+        typical(population, effects)
+    flags = cells.find(frame, "CENS")
+    all_normal = all(isinstance(each, Normal) for each in outcomes)
+    is_the_models = flags is not None and flags.name in used
+    study.check_responses(outcomes, censors=not is_the_models or (all_normal and "CENS" in used))
+
+    exact = study.wanted & np.isnan(study.intervals[0])
+    censor = "mark censored rows in a column CENS, with their limit as the response"
+    roles.refuse_ignored(frame, "CENS", exact, used, censor)
+    roles.refuse_ignored(frame, "MDV", study.wanted, used)
+    if cells.find(frame, "LIMIT") is None:
+        roles.refuse_ignored(frame, "LIMIT", study.wanted & ~exact, used)
+    for column in roles.lookalikes(frame, "LOQ", used):
+        limits = cells.parsed(column)[0]
+        reason = f"and the response is below it, but not censored: {censor}, or drop the column"
+        cells.refuse(exact & (study.y < limits) & (limits != 0), column, reason)
+    if study.columns.output is not None:
+        used = used - {cells.require(frame, study.columns.output).name}
+    roles.refuse_mixed_outputs(frame, study.wanted, study.outputs, used)
+    return population
+
+
+def notes_on(
+    table: Table, population: Population, start: dict[str, float], converged: bool
+) -> list[str]:
+    """`table` has all the user's rows."""
+    study = population.study
+    notes = [*_on_rows_left_out(table, study), *_on_unused_columns(study), *study.design.notes()]
+    for code, outcome in enumerate(population.outcomes):
+        is_combined = isinstance(outcome, Normal) and len(outcome._errors) == 2
+        if not converged and is_combined and np.any(study.y[study.outputs == code] == 0):
+            notes.append(
+                "Responses of 0 that are predicted as 0, as before a dose, pull the additive error "
+                "to zero: drop them, or mark them as censored."
+            )
+    return notes if converged else notes + _on_units(population, start)
+
+
+def _on_rows_left_out(table: Table, study: Study) -> list[str]:
+    frame, notes = table.frame, []
+    if table.comments:
+        notes.append(f"{table.comments} rows are commented out, and so are left out.")
+    flags, missing = (cells.find(frame, name) for name in ("CENS", "MDV"))
+    if flags is not None and missing is not None:
+        if count := (roles.is_set(flags) & roles.is_set(missing)).sum():
+            notes.append(f"{count} censored rows have MDV 1, and so are left out.")
+    elif missing is None and cells.find(frame, "EVID") is None:
+        doses = ~study.model._observation_records(frame)
+        if count := (doses & roles.is_set(table.column(study.columns.y))).sum():
+            notes.append(
+                f"{count} doses have a response in their row, which is left out. A sample needs a "
+                "row of its own."
+            )
+    return notes
+
+
+def _on_unused_columns(study: Study) -> list[str]:
+    table, frame = study.table, study.table.frame
+
+    def varies_within_subjects(column: pd.Series) -> bool:
+        return bool(roles.differs(column, study.wanted, table.subjects).any())
+
+    unused = [
+        column.name
+        for role in ("OCC", "KIND")
+        for column in roles.lookalikes(frame, role, table.used)
+        if varies_within_subjects(column)
+    ]
+    if np.isnan(study.intervals).all():
+        limits = [*roles.lookalikes(frame, "LIMIT", table.used)]
+        limits += roles.lookalikes(frame, "LOQ", table.used)
+        unused += [column.name for column in limits if roles.is_set(column).any()]
+    if study.model._reads_history:  # Monolix's way to give a dose's route, or a second amount
+        doses = roles.is_set(cells.require(frame, "AMT"))
+        others = roles.lookalikes(frame, "AMT", {*table.used, cells.require(frame, "AMT").name})
+        unused += [each.name for each in others if _is_more_doses(roles.is_set(each), doses, study)]
+    if not unused:
+        return []
+    return [
+        f"Nothing uses the columns {unused}: see output=, occasions=, AMT and CENS if they matter."
+    ]
+
+
+def _is_more_doses(is_set: Array, doses: Array, study: Study) -> bool:
+    """Such a column is set in some rows that are no doses, and not in the samples' rows."""
+    return bool((is_set & ~doses).any() and not is_set[study.wanted].all())
+
+
+def _on_units(population: Population, start: dict[str, float]) -> list[str]:
+    """By the start's predictions, since such a subject leaves the estimates meaningless."""
+    study = population.study
+    normal = [code for code, each in enumerate(population.outcomes) if isinstance(each, Normal)]
+    with np.errstate(all="ignore"):
+        prediction = typical(population, first_effects(population.structure, start))
+        for code in normal:
+            sizes = np.where(study.outputs == code, abs(np.array([study.y, prediction])), 0)
+            observed, predicted = np.add.reduceat(sizes, study.table.firsts, axis=1)
+            ratios = observed / predicted
+            ratios /= np.median(ratios[~np.isnan(ratios)])
+            distances = np.nan_to_num(abs(np.log(ratios)), posinf=0)
+            if distances.max() > np.log(_OTHER_UNITS):
+                subject = distances.argmax()
+                return [
+                    f"The responses of subject {study.table.labels[subject]!r} are "
+                    f"{ratios[subject]:.2g} times as large as is usual: check its units and doses."
+                ]
+    return []

@@ -1,0 +1,231 @@
+"""Data files as NONMEM and Monolix take them."""
+
+import csv
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from stochapprox._tables import cells, roles
+from stochapprox._tables.labels import coded
+from stochapprox.pk._order import starts_again
+
+_ROLES = (
+    *("ID", "TIME", "DV", "AMT", "EVID", "MDV", "CMT", "RATE", "TINF", "II", "ADDL", "SS"),
+    *("CENS", "LIMIT"),
+)
+_SEPARATORS = (",", "\t", ";", "|", " ")
+_HEADER_WITHIN = 1000  # lines
+_DROPPED = ("DROP", "SKIP")
+
+
+def read_events(
+    path: str | os.PathLike[str],
+    *,
+    roles: Mapping[str, str] | None = None,
+    names: str | Iterable[str] | None = None,
+    encoding: str = "utf-8-sig",
+) -> pd.DataFrame:
+    """Read a data file of NONMEM or Monolix, under the file's own column names.
+
+    Cells may be parted by commas, tabs, semicolons or spaces, and "." is missing. Titles, comments
+    and repeated headers are skipped. A column headed `CONC=DV` appears under both names.
+
+    ID is text, as it is written. Where a later block of rows uses an ID again, with its own doses
+    and its clock started again, it is another subject, as in NONMEM: "7 (2)" follows "7".
+
+    Parameters
+    ----------
+    path
+    roles
+        The columns that stand for ID, TIME, DV, AMT, EVID, MDV, CMT, RATE, TINF, II, ADDL, SS, CENS
+        or LIMIT, such as ``{"AMT": "DOSE"}``. Each appears under its role's name too.
+    names
+        For a file with no header, or in place of it: its columns' names, as in `$INPUT`.
+    encoding
+
+    Examples
+    --------
+    >>> from stochapprox import pk
+    >>> _ = Path("study.csv").write_text("Study 1\\n#ID TIME DOSE CONC=DV\\n1 0 100 .\\n1 2 . 4.1\\n")
+    >>> pk.read_events("study.csv", roles={"AMT": "DOSE"})
+      ID  TIME   DOSE  CONC   DV    AMT
+    0  1     0  100.0   NaN  NaN  100.0
+    1  1     2    NaN   4.1  4.1    NaN
+    """
+    given = {cells.standard_name(role): name for role, name in (roles or {}).items()}
+    if unknown := [role for role in given if role not in _ROLES]:
+        raise ValueError(f"roles maps a role to its column, but {unknown[0]!r} is none of {_ROLES}")
+    lines = Path(path).read_text(encoding).split("\n")
+    cells.check_rows(len(lines) - _HEADER_WITHIN)
+    try:
+        return _events(lines, given, names)
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _events(
+    lines: list[str], given: dict[str, str], names: str | Iterable[str] | None
+) -> pd.DataFrame:
+    first, separator, header = _header(lines, given)
+    repeated = header
+    if names is not None:
+        header = _split(names.replace(",", " "), " ") if isinstance(names, str) else list(names)
+    elif not header:
+        raise ValueError(
+            "no line names columns such as ID and TIME. Pass their names=, or their roles="
+        )
+    rows = _rows(lines, first, separator, header, repeated)
+    frame = _with_roles(_named(rows, header), given)
+    subjects = next((each.name for each in roles.lookalikes(frame, "ID")), None)
+    subjects = subjects if cells.find(frame, "ID") is None else cells.require(frame, "ID").name
+    frame = frame[~roles.comments(frame, subjects)].reset_index(drop=True)
+    labels = {subjects, given.get("ID")}
+    decimal_comma = separator != "," and _has_decimal_commas(frame)
+    for name in frame.columns:
+        column = frame[name].mask(frame[name].isin(cells.BLANK))
+        frame[name] = column if name in labels else _typed(column, decimal_comma)
+    if subjects is not None:
+        frame[subjects] = _distinct_subjects(frame, frame[subjects])
+    return frame
+
+
+def _split(line: str, separator: str) -> list[str]:
+    line = line.replace("\t", " ").strip() if separator == " " else line
+    fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [field.strip() for field in fields]
+
+
+def _header(lines: list[str], given: dict[str, str]) -> tuple[int, str, list[str]]:
+    """The first line after the header, the separator, and the header's cells if there is one.
+
+    It is the line that names the most roles, among those before the first row of numbers.
+    """
+    best: tuple[int, str, list[str]] = (0, "", [])
+    most = 0
+    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+        counts = []
+        for separator in _SEPARATORS:
+            fields = _split(line, separator)
+            counts.append(sum(map(_is_number, fields)))
+            # Any title has words, so spaces count only where nothing else parts the line.
+            if separator == " " and any(mark in line for mark in ",;|"):
+                continue
+            score = _roles_named(fields, given.values())
+            if score > most or (score == most > 0 and index >= best[0]):
+                best, most = (index + 1, separator, fields), score
+        if max(counts) >= 3 and not line.lstrip().startswith(("#", "C", ";")):
+            if most >= 2:
+                break
+            best = best if best[1] else (index, _SEPARATORS[np.argmax(counts)], [])
+    return best if best[1] else (0, ",", [])
+
+
+def _roles_named(fields: list[str], given: Iterable[str]) -> int:
+    """Or 0 if there is just one, which may be a word of a title."""
+    names = [cells.standard_name(part) for field in fields for part in field.split("=")]
+    known = {*_ROLES, *map(cells.standard_name, given)}
+    count = sum(
+        name in known or any(roles.suggests(name, role) for role in ("ID", "TIME", "AMT"))
+        for name in names
+    )
+    return count if count > 1 else 0
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d*)([eE][-+]?\d+)?", cell))
+
+
+def _rows(
+    lines: list[str], first: int, separator: str, header: list[str], repeated: list[str]
+) -> list[list[str]]:
+    rows: list[list[str]] = []
+    width = len(header)
+    named = max(index for index, name in enumerate(header, start=1) if name)
+    marks = ("#", "@") if separator == ";" else ("#", "@", ";")
+    flags_comments = cells.standard_name(header[0]) == "C"
+    for number, line in enumerate(lines[first:], start=first + 1):
+        fields = _split(line, separator)
+        start = fields[0] if fields else ""
+        if not any(fields) or fields == repeated or start.startswith(marks):
+            continue
+        # NONMEM's IGNORE=C, and lines of words alone, such as one of units.
+        if (flags_comments and start.startswith(("C", "c"))) or not any(map(_is_number, fields)):
+            continue
+        if any(fields[width:]) or len(fields) < named:
+            raise ValueError(f"line {number} has {len(fields)} cells, but there are {named} names")
+        rows.append(fields[:width] + [""] * (width - len(fields)))
+    if not rows:
+        raise ValueError("there are no rows of data")
+    return rows
+
+
+def _named(rows: list[list[str]], header: list[str]) -> pd.DataFrame:
+    """A column without a name is left out."""
+    table, columns = pd.DataFrame(rows, dtype=str), {}
+    for position, heading in enumerate(header):
+        synonyms = [name.strip() for name in heading.lstrip("#").split("=")]
+        if any(name.upper() in _DROPPED for name in synonyms):
+            continue
+        for name in filter(None, synonyms):
+            if name in columns:
+                raise ValueError(f"two columns are named {name!r}")
+            columns[name] = table[position]
+    return pd.DataFrame(columns)
+
+
+def _with_roles(frame: pd.DataFrame, given: dict[str, str]) -> pd.DataFrame:
+    """A column that has a role's name, and not the role, gives way."""
+    columns = {role: cells.require(frame, name) for role, name in given.items()}
+    replaced = [name for name in frame.columns if cells.standard_name(name) in given]
+    return frame.drop(columns=replaced).assign(**columns)
+
+
+def _has_decimal_commas(frame: pd.DataFrame) -> bool:
+    """Unless each comma could also group thousands. Those are then refused where they are used."""
+    distinct = pd.Series(pd.unique(frame.to_numpy().ravel()), dtype=str)
+    commas = distinct[distinct.str.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?")]
+    return not commas.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all()
+
+
+def _typed(column: pd.Series, decimal_comma: bool) -> pd.Series:
+    """Numbers, if every cell is one or is missing."""
+    plain = column
+    if decimal_comma:
+        grouped = column.str.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d{3}").to_numpy(bool, na_value=False)
+        cells.refuse(grouped, column, "whose point may group thousands, as others have a comma")
+        plain = column.str.replace(",", ".")
+    values, is_text = cells.parsed(plain)
+    if is_text.any():
+        return column
+    whole = np.all((values == values.round()) & (abs(values) < 2**53))
+    return pd.Series(values.astype(np.int64) if whole else values, column.index)
+
+
+def _distinct_subjects(frame: pd.DataFrame, labels: pd.Series) -> pd.Series:
+    """With a number added to the label of each later subject that has an earlier one's ID."""
+    time, amount = cells.find(frame, "TIME"), cells.find(frame, "AMT")
+    amount = next(roles.lookalikes(frame, "AMT"), None) if amount is None else amount
+    subjects, _ = coded(labels)
+    if time is None or amount is None or subjects.min() < 0:
+        return labels
+    order = np.argsort(subjects, kind="stable")
+    opens_block = np.r_[True, np.diff(subjects) != 0]
+    is_dose = roles.is_set(amount)
+    again = np.zeros(len(frame), bool)
+    again[order] = starts_again(
+        subjects[order], opens_block[order], cells.parsed(time)[0][order], is_dose[order]
+    )
+    # The same subject may go on: after a reset, on another occasion, or with another drug.
+    if (events := cells.find(frame, "EVID")) is not None:
+        again &= ~(cells.parsed(events)[0] >= roles.RESET)
+    for role, rows in (("OCC", np.ones(len(frame), bool)), ("CMT", is_dose), ("OUTPUT", ~is_dose)):
+        for column in roles.lookalikes(frame, role):
+            kinds = pd.Series(coded(column)[0]).where(rows).groupby(np.cumsum(opens_block))
+            earliest = kinds.transform("min")
+            again &= (earliest == earliest.groupby(subjects).transform("first")).to_numpy()
+    count = pd.Series(again).groupby(subjects).cumsum() + 1
+    return labels.where(count == 1, labels + " (" + count.astype(str) + ")")
