@@ -86,7 +86,7 @@ def censored_study(subjects: int, seed: int) -> tuple[Study, pd.Series]:
     concentrations = pk.simulate(ORAL, own, frame)
     measured = rng.normal(concentrations, np.hypot(0.1, 0.1 * concentrations))
     limit = 0.5
-    frame["DV"] = np.maximum(measured, limit)
+    frame["DV"] = np.where(frame.AMT > 0, np.nan, np.maximum(measured, limit))
     frame["CENS"] = 1 * ((measured < limit) & (frame.AMT == 0))
     truth = typical | {f"var({name})": each**2 for name, each in deviations.items()}
     truth |= {"sd(additive error)": 0.1, "sd(proportional error)": 0.1}

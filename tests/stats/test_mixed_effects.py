@@ -219,7 +219,7 @@ def test_a_saved_fit_opens_whole(name, tmp_path):
         (text.replace('"dropped"', '"skipped"'), "damaged"),
         (text.replace('"notes": [', '"more": 1, "notes": ['), "damaged"),
         (changed, "checksum"),
-        (json.dumps(stored | {"version": 3}), "upgrade"),
+        (json.dumps(stored | {"version": 4}), "upgrade"),
     ]:
         path.write_text(damaged)
         with pytest.raises(ValueError, match=cause):

@@ -1,6 +1,7 @@
 """Fits of event tables, against the same models as plain functions."""
 
 import io
+import json
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import polars
 import pytest
 from matplotlib import pyplot
+from stored_objects import assert_same_answers
 
 from benchmarks.pk_studies import ORAL, censored_study
 from benchmarks.studies import STUDIES
@@ -175,7 +177,7 @@ def test_a_changing_covariate_with_blanks_is_refused_with_a_remedy():
     ("events", "cause"),
     [
         (EVENTS.query("ID != 3 or EVID == 0"), "subject 3 has observations, but all are predicted"),
-        (EVENTS.assign(CENS=1 * (EVENTS.DV == 0)), "must hold the limit.*subject 2"),
+        (EVENTS.assign(CENS=1 * (EVENTS.DV == 0)), "DV is 0.0 in row 13, .*must hold the limit"),
     ],
 )
 def test_faulty_event_tables_are_named(events, cause):
@@ -227,7 +229,9 @@ def test_the_stored_fit_of_format_2_opens_whole(name, tmp_path):
     fit = MixedEffects(ORAL, **STORED_MODEL).load(path)
     assert fit.summary() == path.with_name("events-2.txt").read_text(encoding="utf-8")
     fit.save(tmp_path / "fit.json")
-    checked = path.with_name("events-checked-2.json")
-    assert (tmp_path / "fit.json").read_bytes() == checked.read_bytes()
+    checked = json.loads(path.with_name("events-checked-2.json").read_bytes())
+    del checked["crc32"]
+    again = json.loads((tmp_path / "fit.json").read_bytes())
+    assert_same_answers(again, checked | {"version": 3})
     with pytest.raises(ValueError, match=r"another model, in its model: Compartments\(1"):
         MixedEffects(lambda p, d: p["V"], **STORED_MODEL).load(path)

@@ -13,7 +13,8 @@ from scipy import optimize, stats
 from benchmarks.studies import STUDIES, concentration, line
 from stochapprox import plot
 from stochapprox.em import Covariate, MixedEffects
-from stochapprox.em._mixed_effects.censoring import Intervals
+from stochapprox.em._mixed_effects import censoring
+from stochapprox.em._mixed_effects.outcomes import Normal
 
 pytestmark = pytest.mark.filterwarnings("error")
 SLEEP = STUDIES["sleepstudy"].frame()
@@ -69,12 +70,12 @@ def test_censored_responses_enter_by_their_probabilities(bounded):
 @given(low=st.floats(-30, 30), width=st.sampled_from([0.01, 1, 10, np.inf]), flip=st.booleans())
 def test_intervals_far_in_a_tail_have_a_truncated_normal_s_moments(low, width, flip):
     ends = (-low - width, -low) if flip else (low, low + width)
-    intervals = Intervals(np.arange(1), *(2 + 3 * np.array([end]) for end in ends))
+    arguments = Normal("additive"), 2 + 3 * np.array(ends)[:, None], np.full(4000, 2.0), {"additive": 3}
     inside = np.clip(0, *ends)
     expected = stats.norm.logpdf(inside) - stats.truncnorm.logpdf(inside, *ends)
-    assert intervals.log_probabilities(2.0, 3.0) == pytest.approx(expected, abs=1e-6)
-    second_moment = stats.truncnorm.moment(2, *ends)
-    assert intervals.mean_squares(2.0, 3.0) == pytest.approx(9 * second_moment, rel=1e-5)
+    assert censoring.log_probabilities(*arguments)[0] == pytest.approx(expected, abs=1e-6)
+    draws = (censoring.draw_within(*arguments, np.random.default_rng(0)) - 2) / 3
+    assert stats.kstest(draws, stats.truncnorm(*ends).cdf).statistic < 0.04
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_intervals_far_in_a_tail_have_a_truncated_normal_s_moments(low, width, f
     [({"CENS": 2}, "CENS must be 0, 1 or -1"), ({"CENS": 1, "LIMIT": 99}, "LIMIT must be below")],
 )
 def test_faulty_censoring_is_named(columns, cause):
-    with pytest.raises(ValueError, match=f"{cause}.*subject 0, row 0"):
+    with pytest.raises(ValueError, match=f"row 0, .*{cause}"):
         decay_model().fit(table(decaying(5, 0), t=TIMES, **columns), "y", "id")
 
 

@@ -34,6 +34,7 @@ MESSY = {
     "repeated index": lambda f: f.set_axis(["row"] * len(f)),
     "two-level index": lambda f: f.set_index(["Subject", "Time"], drop=False),
     "text labels": lambda f: f.assign(Subject="s" + f.Subject.astype(str)),
+    "labels of mixed types": lambda f: f.assign(Subject=[str(f.Subject[0]), *f.Subject[1:]]),
     "unused categories": lambda f: f.assign(Subject=pd.Categorical(f.Subject, range(20, 0, -1))),
     "other dtypes": lambda f: f.astype({"conc": "Float64", "Time": "float32", "Dose": str}),
     "unused columns": lambda f: f.assign(note=None, when=pd.Timestamp("2020-01-01")),
@@ -104,20 +105,20 @@ def spoiled(column, value):
     [
         (FRAME.drop(columns="Dose"), "no column 'Dose'"),
         (FRAME.drop(columns="Subject"), "no column 'Subject'"),
-        (spoiled("Subject", None), "'Subject' is missing.*row 40"),
-        (spoiled("Subject", " "), "'Subject' is missing.*row 40"),
-        (spoiled("Subject", "4"), "'Subject' has both 4 and '4'"),
-        (spoiled("conc", "<LOQ"), "'conc' has the text '<LOQ' in row 40"),
-        (spoiled("Time", "1,5"), "'Time' has the text '1,5' in row 40"),
-        (spoiled("Time", np.nan), "'Time' is missing.*row 40"),
-        (spoiled("conc", np.inf), "'conc' is missing or infinite.*row 40"),
+        (spoiled("Subject", None), "Subject is missing in row 40"),
+        (spoiled("Subject", " "), "Subject is ' ' in row 40, but each record needs a subject"),
+        (spoiled("Subject", "04"), "Subject has both 4 and '04'"),
+        (spoiled("conc", "<LOQ"), "conc is '<LOQ' in row 40"),
+        (spoiled("Time", "1,5"), "Time is '1,5' in row 40"),
+        (spoiled("Time", np.nan), "Time is missing in row 40"),
+        (spoiled("conc", np.inf), "conc is inf in row 40"),
         (spoiled("Time", -1e6), "returns nan for subject 4, row 40"),
         (FRAME.assign(Dose="high"), r"text in the columns \['Dose'\]"),
         (FRAME.head(0), "no rows"),
         (FRAME.assign(conc=np.nan), "'conc' has no rows with a value"),
         (FRAME.assign(conc=1.0), "'conc' has the same value in every row"),
         (FRAME.head(11), "one subject"),
-        (FRAME.to_numpy(), "must be a DataFrame"),
+        (FRAME.to_numpy(), "must be a pandas or polars DataFrame"),
     ],
 )
 def test_a_faulty_table_is_named(frame, cause):
@@ -145,7 +146,7 @@ def test_a_faulty_model_is_named(settings, cause):
 
 
 def test_several_columns_for_the_group_are_refused():
-    with pytest.raises(TypeError, match=r"not \['Subject', 'Wt'\].*one level of grouping"):
+    with pytest.raises(TypeError, match=r"not \['Subject', 'Wt'\].*use occasions="):
         THEOPH.fit(FRAME, "conc", ["Subject", "Wt"])
 
 

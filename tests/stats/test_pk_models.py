@@ -14,6 +14,7 @@ from scipy.linalg import block_diag, expm
 from scipy.special import lambertw
 
 from stochapprox import _extras, pk
+from stochapprox._tables.table import Table
 from stochapprox.pk import _cyrk
 
 ORAL = pk.Compartments(1, absorption="first-order")
@@ -366,11 +367,15 @@ def three_subjects():
     return pd.concat(tables, ignore_index=True).assign(ID=subjects), subjects
 
 
+def predictor(model, events, rows):
+    return model._design(Table(events, "ID")).predictor(np.arange(3), np.where(rows, 0, -1))
+
+
 def test_a_predictor_gives_each_draw_and_subject_its_own_values(oral_model):
     events, subjects = three_subjects()
     rng = np.random.default_rng(0)
     rows = (rng.random(len(events)) < 0.5) & (subjects != 0)
-    predict = oral_model._design(events, subjects).predictor(rows)
+    predict = predictor(oral_model, events, rows)
     clearance, lag = rng.uniform(1, 3, (2, 4, 3))
     volume = rng.uniform(10, 30, (4, len(events)))
     for by_subject, by_row in [({"V": np.array(20.0)}, {}), ({"lag": lag}, {"V": volume})]:
@@ -388,7 +393,7 @@ def test_a_predictor_gives_each_draw_and_subject_its_own_values(oral_model):
 @pytest.mark.filterwarnings("error")
 def test_impossible_parameters_spoil_only_their_own_subject(oral_model, name, value):
     events, subjects = three_subjects()
-    predict = oral_model._design(events, subjects).predictor(np.ones(len(events), bool))
+    predict = predictor(oral_model, events, np.ones(len(events), bool))
     values = {key: np.full((2, 3), each) for key, each in (ORAL_VALUES | {name: 1.0}).items()}
     expected = predict(values, {})
     values[name][0, 1], expected[0, subjects == 1] = value, np.nan
@@ -396,9 +401,79 @@ def test_impossible_parameters_spoil_only_their_own_subject(oral_model, name, va
 
 
 def test_threads_can_share_a_predictor(oral_model):
-    events, subjects = three_subjects()
-    predict = oral_model._design(events, subjects).predictor(np.ones(len(events), bool))
+    events, _ = three_subjects()
+    predict = predictor(oral_model, events, np.ones(len(events), bool))
     lags = np.random.default_rng(0).uniform(0, 3, (4, 50, 3))
     with ThreadPoolExecutor(4) as pool:
         parts = list(pool.map(lambda lag: predict(ORAL_VALUES | {"lag": lag}, {}), lags))
     assert_array_equal(np.vstack(parts), predict(ORAL_VALUES | {"lag": np.vstack(lags)}, {}))
+
+
+def test_a_record_at_the_time_of_an_additional_or_lagged_bolus_comes_after_it():
+    """The values are those of rxode2 5.0.1."""
+    events = {"TIME": [0, 12, 14, 24], "AMT": [100, 0, 0, 0], "II": [12, 0, 0, 0], "ADDL": [2, 0, 0, 0]}
+    model, values = pk.Compartments(1), {"CL": 2, "V": 20}
+    assert_allclose(pk.simulate(model, values, events)[[1, 3]], [6.505976, 6.959569], rtol=1e-5)
+    assert_allclose(pk.simulate(model, values | {"lag": 2}, events)[2], 6.505974, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_steady_states_add_up_only_in_linear_equations(turnover_model, oral_equations):
+    events = {"TIME": [0, 12, 24], "AMT": [150, 150, 0], "II": [24, 24, 0], "SS": [1, 2, 0]}
+    every_twelve = {"TIME": [0, 12], "AMT": [150, 0], "II": [12, 0], "SS": [1, 0]}
+    expected = pk.simulate(ORAL, ORAL_VALUES, every_twelve)[-1]
+    assert pk.simulate(oral_equations, ORAL_VALUES, events)[-1] == pytest.approx(expected)
+    with pytest.raises(ValueError, match=r"SS is 2 in row 1.*not linear"):
+        pk.simulate(turnover_model, TURNOVER_VALUES, events)
+
+
+@pytest.mark.slow
+def test_a_pulse_in_time_is_never_stepped_over():
+    def pulsed(fast, start, length, k, t):
+        return 1.0 * (start <= t < start + length), -k * (fast - np.cos(t))
+
+    model = pk.ODE(pulsed, ["total", "fast"], lambda total: total)
+    for times, length in ((np.arange(25.0), 1), ([0, 24], 0.25), ([*range(24), 2000], 0.02)):
+        for start in np.linspace(1, 21, 17):
+            for k in (0, 1e6)[: 1 + (times[-1] < 100)]:
+                values = {"start": start, "length": length, "k": k}
+                total = pk.simulate(model, values, {"TIME": times, "AMT": 0})[-1]
+                assert total == pytest.approx(length, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["closed form", pytest.param("equations", marks=pytest.mark.slow)])
+def test_several_outputs_in_your_own_parameters(kind):
+    derived = {"CL": lambda V, half_life: np.log(2) * V / half_life, "F": lambda fed: 1 - fed / 2}
+    if kind == "equations":
+        outputs = {"cp": lambda a, V: a / V, "effect": lambda a, V, E, t: E * a / V + t}
+        model = pk.ODE(lambda a, CL, V: -CL / V * a, ["a"], outputs, parameters=derived)
+    else:
+        outputs = {
+            "cp": lambda concentration: concentration,
+            "effect": lambda concentration, E, t: E * concentration + t,
+        }
+        model = pk.Compartments(1, parameters=derived, output=outputs)
+    events = one_dose().assign(E=np.arange(9), DVID=[None, *["cp", "effect"] * 4])
+    values = {"V": 20, "half_life": 8, "E": "E", "fed": 1}
+    concentrations = 2.5 * 0.5 ** (events.TIME / 8)
+    expected = pd.DataFrame({"cp": concentrations, "effect": events.E * concentrations + events.TIME})
+    pd.testing.assert_frame_equal(pk.simulate(model, values, events), expected, rtol=1e-6)
+    by_row = expected.cp.where(events.DVID == "cp", expected.effect).where(events.DVID.notna())
+    assert_allclose(pk.simulate(model, values, events, output="DVID"), by_row, rtol=1e-6)
+    with pytest.raises(ValueError, match="has no parameter 'CL'"):
+        pk.simulate(model, values | {"CL": 1}, events)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"parameters": {"Cl": lambda V: V}}, "parameters gives 'Cl'"),
+        ({"parameters": lambda V: V}, "must map names to functions"),
+        ({"parameters": {"CL": 2}}, "plain Python function"),
+        ({"output": {}}, "from 1 to 100"),
+        ({"output": lambda concentration: 1 if concentration > 2 else 0}, "np.where for `if`"),
+    ],
+)
+def test_faulty_functions_of_a_closed_form_are_named(options, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        pk.simulate(pk.Compartments(1, **options), {"CL": 2, "V": 20}, one_dose())

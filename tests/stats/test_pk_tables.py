@@ -1,14 +1,15 @@
 """Event tables as users bring them give the clean result, or an error that names the cause."""
 
 import io
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import polars
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stochapprox import pk
+from stochapprox._tables.table import Table
 
 MODEL = pk.Compartments(1)
 VALUES = {"CL": 2, "V": "WT"}
@@ -36,11 +37,6 @@ def changed(row, **cells):
     return events
 
 
-def like_polars(frame):
-    columns = [SimpleNamespace(name=name, to_numpy=frame[name].to_numpy) for name in frame]
-    return SimpleNamespace(get_columns=lambda: columns)
-
-
 FORMS = {
     "dots": lambda _: pd.read_csv(io.StringIO(CSV)),
     "padded text": lambda _: pd.read_csv(io.StringIO(CSV.replace(",", " , ")), dtype=str),
@@ -50,7 +46,7 @@ FORMS = {
     "float32": lambda frame: frame.astype("float32"),
     "categories": lambda frame: frame.astype("category"),
     "mapping": lambda frame: frame.to_dict("list"),
-    "polars": like_polars,
+    "polars": lambda frame: polars.DataFrame(frame.to_dict("list")),
     "named subjects": lambda frame: frame.assign(ID=frame.ID.map({1: "b", 2: "B"})),
     "mixed labels": lambda frame: frame.assign(ID=[1, "1", 1.0, " 1", 2, 2, 2]),
     "ID as the index": lambda frame: frame.set_index("ID"),
@@ -90,8 +86,10 @@ def test_ties_keep_the_order_of_the_table():
 def test_another_column_can_name_the_subject():
     events = CLEAN.rename(columns={"ID": "patient"})
     assert_array_equal(pk.simulate(MODEL, VALUES, events, group="patient"), simulate(CLEAN))
-    with pytest.raises(ValueError, match=r"row 4.*give another subject its own ID"):
+    with pytest.raises(ValueError, match=r"no column of subjects, but 'WT' may be one"):
         simulate(events.drop(columns="patient"))
+    with pytest.raises(ValueError, match=r"row 4.*give another subject its own ID"):
+        simulate(CLEAN.assign(ID=1))
 
 
 @pytest.mark.parametrize(
@@ -99,8 +97,8 @@ def test_another_column_can_name_the_subject():
     [([], [1, 2, 5]), (["EVID"], [1, 2, 5]), (["MDV"], [1, 2, 5, 6])],
 )
 def test_observations_follow_evid_and_mdv(absent, expected):
-    design = MODEL._design(CLEAN.drop(columns=absent), np.array([0, 0, 0, 0, 1, 1, 1]))
-    assert np.flatnonzero(design.observed).tolist() == expected
+    observed = MODEL._observation_records(CLEAN.drop(columns=absent))
+    assert np.flatnonzero(observed).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -136,10 +134,14 @@ def test_observations_follow_evid_and_mdv(absent, expected):
         (1, {"WT": "."}, "V must be in"),
         (2, {"DVID": "pca"}, "one kind of observation"),
         (2, {"YTYPE": 2}, "one kind of observation"),
-        (2, {"C": "C"}, "drop those rows"),
+        (4, {"Tinf": 1}, "not AMT / RATE"),
+        (0, {"DUR": -1}, "negative"),
+        (0, {"DURATION": 10}, "name it TINF"),
+        (0, {"Rate mg/h": 10}, "name it RATE"),
+        (0, {"InfusionTime": 10}, "name it TINF"),
         *(
             (2, {name: 1}, f"{name.upper()} is not supported")
-            for name in ["DATE", "dat2", "PCMT", "CALL", "CONT", "L2", "Tinf", "DUR", "ADM"]
+            for name in ["DATE", "dat2", "PCMT", "CALL", "CONT", "L2"]
         ),
     ],
 )
@@ -152,13 +154,18 @@ def test_a_faulty_cell_is_named(row, cells, message):
 @pytest.mark.parametrize(
     ("events", "message"),
     [
-        (CLEAN.drop(columns="TIME"), "no column TIME"),
-        (CLEAN.rename(columns={"AMT": "DOSE"}), "no column AMT"),
+        (CLEAN.drop(columns="TIME"), "no column 'TIME'"),
+        (CLEAN.rename(columns={"AMT": "DOSE"}), "no column 'AMT'.*roles={'AMT': 'DOSE'}"),
         (CLEAN.rename(columns={"RATE": "Rate (mg/h)"}), "name it RATE"),
-        (CLEAN.rename(columns={"ID": "Subject"}), "no column ID: pass group='SUBJECT'"),
+        (CLEAN.rename(columns={"ID": "Subject"}), "pass group='Subject'"),
+        (CLEAN.rename(columns={"ID": "PatientID"}), "pass group='PatientID'"),
+        (CLEAN.drop(columns="CMT").assign(ADM=CLEAN.ID), "ADM is 2 in row 4.*compartment in CMT"),
+        (CLEAN.rename(columns={"ADDL": "Additional doses"}), "name it ADDL"),
+        (CLEAN.rename(columns={"SS": "SteadyState"}), "name it SS"),
+        ({"TIME": range(10_000_001), "AMT": 0}, "rows is 10,000,001"),
         (CLEAN.assign(time=0), "all stand for TIME"),
         (CLEAN.assign(TIME=pd.to_timedelta(CLEAN.TIME, "h")), "TIME holds dates"),
-        (CLEAN[:0], "1 to 10,000,000 rows"),
+        (CLEAN[:0], "no rows"),
         (changed(3, EVID=3).iloc[[0, 2, 1, 3]], "row 1.*has a reset"),
         ({"TIME": [0, 1], "AMT": [1]}, "do not make a table"),
         ("events.csv", "must be a pandas or polars DataFrame"),
@@ -178,7 +185,7 @@ def test_a_faulty_table_is_refused(events, message):
         (VALUES | {"CL": None}, "CL must be a number"),
         (VALUES | {"CL": [1, 2]}, "each of the 7 rows"),
         (VALUES | {"CL": CLEAN.WT[::-1]}, "index is not the table's"),
-        (VALUES | {"CL": "CRCL"}, "no column CRCL"),
+        (VALUES | {"CL": "CRCL"}, "no column 'CRCL'"),
         (VALUES | {"lag": 1e4}, "row 4.*100 of its intervals"),
         (VALUES | {"CL": 0}, "row 4.*no steady state"),
     ],
@@ -206,7 +213,7 @@ def test_unknown_models_are_refused(arguments):
 @pytest.mark.parametrize("form", ["dots", "lower case", "categories", "no EVID or MDV"])
 def test_added_times_lie_on_the_curve(form):
     events, times = FORMS[form](CLEAN).iloc[[2, 0, 3, 1]], np.array([0, 0.05, 6, 13, 15, 40])
-    extended, added = MODEL._with_times(events, times)
+    extended, added = MODEL._design(Table(events, "ID")).on_grid(events.columns[1], times)
     result = simulate(extended)
     assert_array_equal(extended.rename(columns=str.upper).TIME[added], times)
     assert_allclose(result[~added], simulate(CLEAN)[:4], rtol=1e-14)
@@ -216,7 +223,7 @@ def test_added_times_lie_on_the_curve(form):
 
 def test_added_times_respect_resets():
     events = pd.DataFrame({"TIME": [0, 5, 0, 9], "AMT": [20, 0, 60, 0], "EVID": [1, 0, 4, 0]})
-    extended, added = MODEL._with_times(events, np.array([1, 7, 12]))
+    extended, added = MODEL._design(Table(events, None)).on_grid("TIME", np.array([1, 7, 12]))
     assert_allclose(simulate(extended, CL=0, V=20)[added], [1, 3, 3, 3])
 
 

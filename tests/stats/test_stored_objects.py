@@ -160,8 +160,8 @@ def test_a_fit_of_format_1_opens_and_is_saved_whole_in_the_current_one(name, tmp
     for each in (fit, STUDY_MODELS[name].load(again)):
         assert_same_answers(plain(ANSWERS["fit"](each)), ENTRIES["fit", name][1])
     old, new = (json.loads(each.read_bytes()) for each in (path, again))
-    assert_same_answers(new, old | {"version": 2})
-    assert json.dumps(new["estimate"]) == json.dumps(old["estimate"])
+    assert_same_answers(new, old | {"version": 3})
+    assert json.dumps(new["estimate"]) == json.dumps(old["estimate"] | {"occasion_effects": []})
 
 
 def test_a_name_that_was_never_released_is_an_ordinary_error():

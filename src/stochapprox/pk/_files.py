@@ -102,37 +102,27 @@ def _split(line: str, separator: str) -> list[str]:
 def _header(lines: list[str], given: dict[str, str]) -> tuple[int, str, list[str]]:
     """The first line after the header, the separator, and the header's cells if there is one.
 
-    It is the line that names the most roles, among those before the first row of numbers.
+    It is the line that names the most roles, and then has the most cells. In a file
+    with none, the data begin with the first line of numbers.
     """
-    best: tuple[int, str, list[str]] = (0, "", [])
-    most = 0
+    best: tuple[int, str, list[str]] = (0, ",", [])
+    most = (0, 0)
+    known = {*_ROLES, *map(cells.standard_name, given.values())}
     for index, line in enumerate(lines[:_HEADER_WITHIN]):
-        counts = []
         for separator in _SEPARATORS:
-            fields = _split(line, separator)
-            counts.append(sum(map(_is_number, fields)))
-            # Any title has words, so spaces count only where nothing else parts the line.
-            if separator == " " and any(mark in line for mark in ",;|"):
-                continue
-            score = _roles_named(fields, given.values())
-            if score > most or (score == most > 0 and index >= best[0]):
-                best, most = (index + 1, separator, fields), score
-        if max(counts) >= 3 and not line.lstrip().startswith(("#", "C", ";")):
-            if most >= 2:
-                break
-            best = best if best[1] else (index, _SEPARATORS[np.argmax(counts)], [])
-    return best if best[1] else (0, ",", [])
+            fields = list(filter(None, _split(line, separator)))
+            names = [cells.standard_name(part) for field in fields for part in field.split("=")]
+            count = sum(name in known or _suggests_a_role(name) for name in names)
+            # One name may be a word of a title, and a header has no numbers.
+            if count > 1 and not any(map(_is_number, fields)) and (count, len(fields)) > most:
+                best, most = (index + 1, separator, _split(line, separator)), (count, len(fields))
+            elif not most[0] and len(fields) > max(most[1], 2) and all(map(_is_number, fields[1:3])):
+                best, most = (index, separator, []), (0, len(fields))
+    return best
 
 
-def _roles_named(fields: list[str], given: Iterable[str]) -> int:
-    """Or 0 if there is just one, which may be a word of a title."""
-    names = [cells.standard_name(part) for field in fields for part in field.split("=")]
-    known = {*_ROLES, *map(cells.standard_name, given)}
-    count = sum(
-        name in known or any(roles.suggests(name, role) for role in ("ID", "TIME", "AMT"))
-        for name in names
-    )
-    return count if count > 1 else 0
+def _suggests_a_role(name: str) -> bool:
+    return any(roles.suggests(name, role) for role in ("ID", "TIME", "AMT"))
 
 
 def _is_number(cell: str) -> bool:

@@ -12,7 +12,7 @@ from stochapprox.em._mixed_effects.population import OutputRows, Population
 from stochapprox.em._mixed_effects.sampling.proposals import PIECES
 from stochapprox.em._mixed_effects.sampling.sampler import Draws, Sampler
 
-_CLIMBS, _JUMPS = 8, 8  # from the prior's mean
+_JUMPS = 8  # draws from the prior, at each climb
 _DRAWS_IN_ALL = 1 << 18
 _MAX_DRAWS = 1 << 13  # for each subject
 
@@ -20,8 +20,7 @@ _MAX_DRAWS = 1 << 13  # for each subject
 def _posteriors(population: Population, vector: Array, rng: Generator) -> Iterator[Draws]:
     sampler = Sampler(population, vector, rng)
     with np.errstate(all="ignore"):
-        for _ in range(_CLIMBS):
-            sampler.climb(_JUMPS)
+        sampler.approach(_JUMPS)
         sampler.locate()
     count = min(_DRAWS_IN_ALL >> population.subjects.bit_length(), _MAX_DRAWS)
     for draws in sampler.sample(np.maximum(sampler.counts, PIECES * sampler.frames_for(count // PIECES))):

@@ -128,7 +128,7 @@ class Normal(Outcome):
 
     def _first_errors(self, y: Array, prediction: Array) -> list[float]:
         misfit = np.sqrt(np.mean((self.scaled(y) - self.scaled(prediction)) ** 2))
-        size = np.sqrt(np.mean(prediction**2)) or 1
+        size = np.sqrt(max(np.mean(prediction**2), np.mean(y**2)))
         return [misfit / size if name == "proportional" else misfit for name in self._errors]
 
 

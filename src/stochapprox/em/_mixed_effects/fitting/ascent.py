@@ -9,15 +9,17 @@ from stochapprox.em._mixed_effects.sampling.sampler import Draws
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 FLAT = 1e-9  # an eigenvalue below this is zero, to the differences' precision
-_DAMPINGS = (0, 1e-4, 1e-2, 0.1, 1, 10, 100)  # from Newton's step to a short gradient step
-_LONGEST_MOVE = 3  # in an entry's scales
+_DAMPINGS = (0, 1e-4, 1e-3, 1e-2, 0.1, 1, 10, 100)  # from Newton's step to a short gradient step
+_LONGEST_MOVE = 1.5  # in an entry's scales
+_FAIR_PART = 0.4
 _UNSEEN = 1e-10  # in log-likelihood, over an entry's scale: less is rounding
 
 
 class Quadratic:
     """An information matrix, in `units` that make its diagonal 1, by its eigenvectors."""
 
-    def __init__(self, information: Array, scales: Array) -> None:
+    def __init__(self, information: Array, scales: Array, error: Array | None = None) -> None:
+        """`error` is one sample of the matrix's Monte Carlo error. No curvature counts as less."""
         self.scales = scales
         diagonal = abs(information.diagonal())
         curved = diagonal * scales**2 > _UNSEEN
@@ -25,19 +27,19 @@ class Quadratic:
         scaled = information * np.outer(self.units * curved, self.units * curved)
         self.eigenvalues, vectors = np.linalg.eigh(np.nan_to_num(scaled, posinf=0, neginf=0))
         self.directions = self.units[:, None] * vectors
+        self.noise = np.zeros(len(scales))
+        if error is not None:
+            self.noise = abs(np.einsum("ia,ij,ja->a", self.directions, error, self.directions))
+        # With the absolute values of the eigenvalues, a saddle repels.
+        sizes = abs(self.eigenvalues)
+        self._curvatures = np.where(sizes > FLAT, np.maximum(sizes, 2 * self.noise), np.inf)
 
-    def step(self, gradient: Array, damping: Array | float = 0) -> Array:
-        """(|I| + λ)⁻¹ gradient. With the absolute values of the eigenvalues, a saddle repels."""
-        curvatures = abs(self.eigenvalues)
-        along = np.where(curvatures > FLAT, gradient @ self.directions / (curvatures + damping), 0)
-        move = self.directions @ along
-        return move / max(1, abs(move / self.scales).max(initial=0) / _LONGEST_MOVE)
+    def step(self, gradient: Array, damping: float = 0) -> Array:
+        return self.directions @ (gradient @ self.directions / (self._curvatures + damping))
 
     def gains(self, gradients: Array) -> Array:
         """What Newton's step promises, for each row: half its squared length in standard errors."""
-        curved = abs(self.eigenvalues) > FLAT
-        squares = np.square(gradients @ self.directions[:, curved])
-        return squares @ (0.5 / abs(self.eigenvalues[curved]))
+        return np.square(gradients @ self.directions) @ (0.5 / self._curvatures)
 
 
 def objective(sample: Sequence[Draws], transports: Sequence[Transport]) -> Callable[[Array], float]:
@@ -60,14 +62,22 @@ def objective(sample: Sequence[Draws], transports: Sequence[Transport]) -> Calla
 def ascended(
     gain: Callable[[Array], float], vector: Array, free: Array, model: Quadratic, gradient: Array
 ) -> tuple[Array, float]:
-    """By the least Levenberg–Marquardt damping that gains; or else the same vector, and 0."""
-    previous = None
+    """A better vector and its gain, or else the same vector and 0.
+
+    The Levenberg–Marquardt damping grows until a step gains a fair part of what it should.
+    """
+    best, previous = (vector, 0.0), np.inf
     for damping in _DAMPINGS:
         move = model.step(gradient, damping)
-        if previous is not None and np.allclose(move, previous, rtol=0.3, atol=0):
+        excess = abs(move / model.scales).max(initial=0) / _LONGEST_MOVE
+        promised = gradient @ move / 2
+        if promised <= best[1]:
+            break
+        if promised > 0.9 * previous and excess <= 1:  # much the same step again
             continue
-        trial, previous = vector.copy(), move
-        trial[free] += move
-        if (gained := gain(trial)) > 0:
-            return trial, gained
-    return vector, 0.0
+        trial, previous = vector.copy(), promised if excess <= 1 else np.inf
+        trial[free] += move / max(excess, 1)
+        best = max(best, (trial, gain(trial)), key=lambda pair: pair[1])
+        if best[1] > _FAIR_PART * promised:
+            break
+    return best

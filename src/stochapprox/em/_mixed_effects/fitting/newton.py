@@ -17,7 +17,7 @@ from stochapprox.em._mixed_effects.fitting.scales import Resolutions, entry_scal
 from stochapprox.em._mixed_effects.sampling.sampler import Sampler
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
-_MIN_INFORMATION = 0.2  # of a subject's data over the prior's, for its draws to keep their φ
+_MIN_INFORMATION = 0.3  # of a subject's data over the prior's, for its draws to keep their φ
 # The finite differences' steps
 _STEP = 0.05  # in standard errors for a direct input
 _LOOSE_STEP = 0.02  # and in deviations for a direction of φ
@@ -40,6 +40,7 @@ class Measurement(NamedTuple):
     vector: Array
     transports: list[Transport]
     gain: Callable[[Array], float]  # in log-likelihood, at another vector
+    far_gain: Callable[[Array], float]  # the same, where the move may be long
     log_likelihood: float
     gradient: Array
     model: Quadratic
@@ -57,11 +58,11 @@ class Newton:
         self.converged = self.stuck = False
         self._trusted_gain = 1.0
 
-    def transports(self) -> list[Transport]:
+    def transports(self, least_information: float = _MIN_INFORMATION) -> list[Transport]:
         sampler, transports = self.sampler, []
         for index, cohort in enumerate(sampler.cohorts):
             precisions, directions = np.linalg.eigh(sampler.precision(index))
-            pinned = directions[:, precisions > 1 + _MIN_INFORMATION]
+            pinned = directions[:, precisions > 1 + least_information]
             transports.append(
                 Transport(cohort, sampler.vector, pinned, self.seen.latent[cohort.variates])
             )
@@ -89,12 +90,16 @@ class Newton:
             sample += pair
         scores, informations = scores[..., free], informations[:, free][..., free]
         scales = entry_scales(population, sampler.vector, self.seen)[free]
-        model = Quadratic(informations.mean(axis=0), scales)
+        model = Quadratic(informations.mean(axis=0), scales, (informations[0] - informations[1]) / 2)
         both = objective(sample, transports)
+        # After a long move, few draws count, and the gain mostly comes out too low. If the move is
+        # one that the data do not see, draws that keep their η still count.
+        loose = objective(sample, self.transports(least_information=np.inf))
         return Measurement(
             vector=sampler.vector,
             transports=transports,
             gain=lambda vector: both(vector) / 2,
+            far_gain=lambda vector: max(both(vector), loose(vector)) / 2,
             log_likelihood=values.sum() / 2,
             gradient=scores.sum(axis=(0, 1)) / 2,
             model=model,
@@ -122,12 +127,12 @@ class Newton:
             vector[self.free] += model.step(latest.gradient)
         else:
             vector, gained = ascended(latest.gain, vector, self.free, model, latest.gradient)
-        sampler.move(latest.transports, vector)
+        sampler.move(latest.transports, vector, reweight=True)
         if gained > _READAPTING_GAIN * self.population.subjects:
             sampler.settle(everyone=True)
 
         needed, wanted = _NEEDED_LOSS * self.free.sum(), _WANTED_LOSS * self.free.sum()
-        in_noise = max(gained, promised / 10) < 10 * tolerance
+        in_noise = max(gained, promised / 10) < 3 * tolerance
         too_noisy = in_noise and loss > sampler.target(needed, wanted)
         refined = too_noisy and sampler.refine(latest.losses, needed / 2, wanted / 2)
         self.converged = max(gained, promised / 10) < tolerance and not refined

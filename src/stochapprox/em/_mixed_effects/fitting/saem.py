@@ -28,7 +28,6 @@ from stochapprox.em._mixed_effects.sampling.transport import Transport
 _DRAWS = 16  # of each subject, from which
 _SIMULATED_IN_ALL = 200  # so many over all subjects are kept, and at least two of each
 _JUMPS = 2  # draws from the prior at each step, which free a subject from a false peak
-_FIRST_CLIMBS = 4
 _STEP = 0.03  # of the finite differences, in resolutions
 
 # Simulated annealing: while the spreads stay wide, subjects can find their way from a poor start.
@@ -59,8 +58,7 @@ class Saem(OracleState):
         """Steps of size 1 until the log-likelihood stops rising, then a few that average."""
         sampler, x = self.sampler, self.sampler.vector
         sampler.narrow(self.seen.latent)
-        for _ in range(_FIRST_CLIMBS):
-            sampler.climb(_JUMPS)
+        sampler.approach(_JUMPS)
         least_rise = _MIN_RISE + _MIN_RISE_PER_SUBJECT * self.population.subjects
         for _ in range(_MAX_ROUNDS):
             centres = list(map(sampler.centres, range(len(sampler.cohorts))))
@@ -128,7 +126,7 @@ class Saem(OracleState):
         sizes, powers = vector[errors], self.population.powers[structure.split(errors)[2]]
         slopes = sizes * gradient[errors]
         bends = information[np.ix_(errors, errors)] * np.outer(sizes, sizes) - np.diag(slopes)
-        moves = Quadratic(bends, np.full(len(sizes), 1e3)).step(slopes, damping=0.1)
+        moves = Quadratic(bends, np.ones(len(sizes))).step(slopes, damping=0.1)
         improved[errors] *= np.exp(np.clip(powers * moves, *np.log(_ERROR_CHANGES)) / powers)
         return improved
 

@@ -73,9 +73,7 @@ def _move_for(change: Callable[[float], float], guess: float) -> float:
     move = guess
     for _ in range(_MAX_ATTEMPTS):
         measured = change(move)
-        if not measured > 0:
-            return move if move <= guess else guess
-        move *= np.clip(measured**-_RESCALING_POWER, *_RESCALING_LIMITS)
+        move *= np.clip(np.nan_to_num(measured) ** -_RESCALING_POWER, *_RESCALING_LIMITS)
         if 1 / _CLOSE_ENOUGH < measured < _CLOSE_ENOUGH:
             return move
     return min(move, guess)  # the parameter's effect levels off
@@ -86,11 +84,17 @@ def entry_scales(population: Population, vector: Array, seen: Resolutions) -> Ar
     structure = population.structure
     _, cholesky, _ = structure.split(vector)
     seen = seen.times(np.sqrt(population.rows / population.subjects))  # by a single row
-    of_variates = np.maximum(seen.latent, np.linalg.norm(cholesky, axis=1))
-    of_parameters = np.zeros(len(structure.links))
+    deviations = np.linalg.norm(cholesky, axis=1)
+    of_variates = np.maximum(seen.latent, deviations)
+    of_parameters, of_deviations = np.zeros((2, len(structure.links)))
+    np.maximum.at(of_deviations, structure.varied, deviations)
     np.maximum.at(of_parameters, structure.varied, of_variates)
     rows = np.outer(of_variates, np.ones(len(of_variates)))
     scales = structure.join(of_parameters[structure.owners], rows, np.zeros(len(population.powers)))
     direct = direct_inputs(population.cohorts[0])
     scales[direct] = np.maximum(scales[direct], seen.direct)
+    # A log or a logit has no units, and flattens out a few steps away.
+    has_units = np.array([link == "identity" for link in structure.links.values()])
+    limits = np.where(has_units, np.inf, np.maximum(1, of_deviations))[structure.owners]
+    scales[: structure.effects] = np.minimum(scales[: structure.effects], limits)
     return scales

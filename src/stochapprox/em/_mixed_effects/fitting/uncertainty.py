@@ -37,13 +37,9 @@ def uncertainty(newton: Newton, wanted: Array) -> Uncertainty:
         informations.append(latest.informations)
         draws.append(sampler.counts.sum())
         halves = np.average(informations, axis=0, weights=draws)
-        model = Quadratic(halves.mean(axis=0), latest.model.scales)
-        jacobian = _jacobian(newton, latest.vector, model.units)
-        # The Monte Carlo error of each eigenvalue.
-        noise = abs(
-            np.einsum("ia,ij,ja->a", model.directions, halves[0] - halves[1], model.directions)
-        )
-        flat = _flat(newton, latest, model, noise)
+        model = Quadratic(halves.mean(axis=0), latest.model.scales, halves[0] - halves[1])
+        jacobian, noise = _jacobian(newton, latest.vector, model.units), model.noise
+        flat = _flat(newton, latest, model)
         directions = model.directions[:, ~flat]
         sides = jacobian @ directions
         first, second = (
@@ -93,15 +89,15 @@ def _jacobian(newton: Newton, vector: Array, units: Array) -> Array:
 def _cost(newton: Newton, latest: Measurement, move: Array) -> float:
     vector = latest.vector.copy()
     vector[newton.free] += move
-    return -latest.gain(vector)
+    return -latest.far_gain(vector)
 
 
-def _flat(newton: Newton, latest: Measurement, model: Quadratic, noise: Array) -> Array:
+def _flat(newton: Newton, latest: Measurement, model: Quadratic) -> Array:
     """Which eigenvectors the data leave open."""
     eigenvalues = model.eigenvalues
     flat = eigenvalues < FLAT
     least_cost, most_cost = _PLAUSIBLE_COSTS
-    for index in np.flatnonzero(~flat & (eigenvalues < _DOUBTFUL_EIGENVALUE + noise)):
+    for index in np.flatnonzero(~flat & (eigenvalues < _DOUBTFUL_EIGENVALUE + model.noise)):
         # One standard error costs ½. Along a curved ridge, a straight step costs far more.
         move = model.directions[:, index] / np.sqrt(eigenvalues[index])
         cost = (_cost(newton, latest, move) + _cost(newton, latest, -move)) / 2

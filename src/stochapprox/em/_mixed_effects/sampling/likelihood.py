@@ -10,8 +10,10 @@ from stochapprox.em._mixed_effects.sampling.sampler import Sampler
 
 _REPEATS = 4  # independent samples, whose spread gives the standard error
 _WANTED_ERROR = 0.005
-_NEEDED_ERROR = 0.05  # far below any difference that matters between models,
+_NEEDED_ERROR = 0.03  # far below any difference that matters between models,
 _NEEDED_ERROR_PER_SUBJECT = 0.004  # or in a large study this, added in quadrature
+_SURPRISE = 3  # times that variance
+_MAX_ROUNDS = 3
 
 
 class Likelihood(NamedTuple):
@@ -27,20 +29,31 @@ def likelihood(sampler: Sampler, variances: Array) -> Likelihood:
     """
     subjects = len(sampler.counts)
     needed = max(_NEEDED_ERROR**2, _NEEDED_ERROR_PER_SUBJECT**2 * subjects)
-    sampler.refine(variances, _REPEATS * needed, _REPEATS * _WANTED_ERROR**2)
-    sampler.settle()
-    value = variance = 0.0
+    for _ in range(_MAX_ROUNDS):
+        sampler.refine(variances, _REPEATS * needed, _REPEATS * _WANTED_ERROR**2)
+        sampler.settle()
+        value, variances, means = _from_repeats(sampler)
+        # A draw in a tail that no earlier one saw shows where a proposal must grow.
+        if variances.sum() / _REPEATS < _SURPRISE * needed:
+            break
+    return Likelihood(value, float(np.sqrt(variances.sum() / _REPEATS)), means)
+
+
+def _from_repeats(sampler: Sampler) -> tuple[float, Array, list[Array]]:
+    value, variances = 0.0, np.empty(len(sampler.counts))
     means = [np.empty((len(each.subjects), each.dimension, 1)) for each in sampler.cohorts]
     for repeats in zip(*(sampler.sample() for _ in range(_REPEATS)), strict=True):
+        batch = repeats[0].batch
         pooled, ratios = _pooled([each.log_marginals for each in repeats])
         # Dividing by the control removes more of the noise, and for a linear model all of it.
         control, control_ratios = _pooled([each.log_control for each in repeats])
         value += (pooled - control).sum()
         # By the delta method, a logarithm's error is the relative error of its argument.
-        variance += (ratios - control_ratios).var(axis=0, ddof=1).sum() / _REPEATS
-        own, batch = [each.points @ each.weights[..., None] for each in repeats], repeats[0].batch
+        variances[batch.cohort.subjects] = (ratios - control_ratios).var(axis=0, ddof=1)
+        own = [each.points @ each.weights[..., None] for each in repeats]
         means[batch.index][batch.members] = np.mean(own * ratios[..., None, None], axis=0)
-    return Likelihood(float(value), float(np.sqrt(variance)), means)
+        sampler.learn(*repeats)
+    return float(value), variances, means
 
 
 def _pooled(logs: list[Array]) -> tuple[Array, Array]:

@@ -15,9 +15,10 @@ from stochapprox.em._mixed_effects.population import Cohort
 from stochapprox.em._mixed_effects.sampling.nodes import log_normal_density
 
 _STEP = 0.5  # of a posterior's deviation: wide enough to see past a kink, or a solver's noise
-_FRACTIONS = np.array([2.5, 1, 0.3, 0.05])  # of Newton's step, which are all tried
+_FRACTIONS = np.array([3, 1, 0.3, 0.05])  # of Newton's step, which are all tried
 _LONGEST_MOVE = 2  # in the prior's deviations
 _CLIMBS = 8  # from a new start
+_SPREAD = 1.5  # of the starts, in deviations of the prior
 _FIRST_WIDTH = 0.25  # of the prior
 _CLIFF = 1e4  # times the expected curvature. Beyond this, differences say only that it is steep
 
@@ -47,7 +48,7 @@ def _log_likelihoods(cohort: Cohort, vector: Array, points: Array) -> Array:
 
 def from_prior(cohort: Cohort, vector: Array, starts: int, rng: Generator) -> Peaks:
     """The first start is the prior's mean."""
-    points = rng.standard_normal((len(cohort.subjects), starts, cohort.dimension, 1))
+    points = _SPREAD * rng.standard_normal((len(cohort.subjects), starts, cohort.dimension, 1))
     points[:, 0] = 0
     factors = np.tile(_FIRST_WIDTH * np.eye(cohort.dimension), (*points.shape[:2], 1, 1))
     for _ in range(_CLIMBS):

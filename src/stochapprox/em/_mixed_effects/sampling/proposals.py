@@ -19,6 +19,7 @@ LOCAL_PIECES = 6
 PIECES = LOCAL_PIECES + 2
 _FIRST_WIDTH = 0.7  # of a local piece, in units of the single one
 _EM_STEPS = 2
+_POWER = 0.6
 
 
 class Proposals:
@@ -84,14 +85,32 @@ class Proposals:
         self.means = matrix @ self.means + shifts[:, None]
         self.factors = matrix @ self.factors
 
-    def refit(self, members: Array, points: Array, weights: Array) -> None:
-        """To the posteriors that these draws and their normalised weights stand for."""
+    def reweight(self, matrix: Array, shifts: Array) -> None:
+        """The same, for the part of each piece that is the data's. The prior's part stays."""
+        pieces = np.nonzero((np.arange(1 + LOCAL_PIECES) == 0) | self.is_mixture[:, None])
+        means, factors, back = self.means[pieces], self.factors[pieces], np.linalg.inv(matrix)
+        whiteners = np.linalg.inv(factors)
+        precision = whiteners.mT @ whiteners
+        sizes, axes = np.linalg.eigh(precision)
+        of_data = (axes * np.maximum(sizes - 1, 0)[:, None]) @ axes.mT
+        pull = back.T @ (precision @ means + of_data @ back @ shifts[pieces[0]])
+        sizes, axes = np.linalg.eigh(back.T @ of_data @ back + precision - of_data)
+        self.factors[pieces] = factors = axes / np.sqrt(abs(sizes))[:, None]
+        self.means[pieces] = factors @ (factors.mT @ pull)
+
+    def refit(self, members: Array, points: Array, weights: Array, log_joints: Array) -> None:
+        """To the posteriors that these draws and their normalised weights stand for.
+
+        The local pieces are fitted to a power of the posterior, which takes them into its tails.
+        """
         single = members, slice(0, 1)
         self.means[single], self.factors[single] = _matched(
             self.means[single], self.factors[single], points, weights[:, None]
         )
         if self.is_mixture[members[0]]:
             local = members, slice(1, None)
+            flattened = np.where(weights > 0, np.log(weights) + (_POWER - 1) * log_joints, -np.inf)
+            weights = np.exp(flattened - flattened.max(axis=1, keepdims=True))
             for _ in range(_EM_STEPS):
                 means, factors = self.means[local], self.factors[local]
                 logs = _log_densities(means, factors, points, nodes.log_normal_density)

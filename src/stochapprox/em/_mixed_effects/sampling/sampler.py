@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
-from scipy.special import chdtri
+from scipy.special import chdtri, expit
 
 from stochapprox._arguments import Array
 from stochapprox.em._mixed_effects.population import Cohort, Population
@@ -39,16 +39,21 @@ _BATCH_DRAWS = 1 << 14  # over the subjects that are sampled together
 
 # The proposals
 _SETTLED_OFFSET = 0.25  # deviations from a proposal's mean to its posterior's
-_SETTLED_SHARE = 0.35  # of the draws that count, for a single piece
-_MIXTURE_SHARE = 0.45  # below this, a subject that needs many draws gets a mixture
+# A posterior's divergence from a normal, beyond which it gets a mixture: if it has draws enough for
+# one, and in any case.
+_BENT, _FAR_FROM_NORMAL = 0.15, 0.5
+_HOLE = 5  # in log density. One that is deeper adds no more to the divergence
 _MIXTURE_FRAMES = 4 * PIECES
-_MAX_REFITS = 6
+_MIXTURE_REFITS = 3  # of a new one
+_MAX_REFITS = 7
 
 # The search for peaks, in log probability
-_MAX_STARTS = 8  # for each subject, if that is cheap or the subject is an outlier; otherwise one
+_MAX_STARTS = 16  # for each subject, if that is cheap or the subject is an outlier; otherwise one
 _ROWS_IN_ALL = 4000  # over all starts
 _OUTLYING = 0.01  # the prior's probability beyond such a subject
 _MAX_SEARCHES = 3
+_MAX_CLIMBS = 40
+_NEAR_PEAK = 0.1  # the mean rise in a climb
 _RESTARTED = 0.2  # of the subjects
 _NEGLIGIBLE = 6  # below the known mass, a peak need not be integrated
 _LARGEST_WEIGHT = 3  # at a peak that the proposal reaches
@@ -138,8 +143,9 @@ class Sampler:
         self._costs = rows * self._draws_per_frame * population.study.model._cost
         cheap = np.clip(_FREE // self._costs.sum(), _LEAST_FRAMES, _MAX_FIRST_FRAMES)
         self.counts = np.full(population.subjects, 1 << int(cheap).bit_length() - 1)
-        self._shares = np.ones(population.subjects)  # of the latest draws, that counted
-        self._unsettled = np.ones(population.subjects, bool)
+        self._divergences = np.zeros(population.subjects)  # of each posterior from a normal
+        # How many refits each proposal has had in place, and how many more it needs.
+        self._refits, self._owed = np.zeros((2, population.subjects), int)
         self.lesser_shares = np.zeros(population.subjects)
         self._parts: dict[tuple[int, bytes], Cohort] = {}
 
@@ -168,10 +174,10 @@ class Sampler:
         """At least so many draws of each subject."""
         return -(-draws // self._draws_per_frame)
 
-    def move(self, transports: Sequence[Transport], vector: Array) -> None:
-        """To other estimates."""
+    def move(self, transports: Sequence[Transport], vector: Array, reweight: bool = False) -> None:
+        """To other estimates. The proposals move as draws do, or with Bayes' rule as well."""
         for cohort, proposals, each in zip(self.cohorts, self.proposals, transports, strict=True):
-            proposals.move(*each.to(cohort, vector))
+            (proposals.reweight if reweight else proposals.move)(*each.to(cohort, vector))
         self.vector = vector
 
     def centres(self, index: int) -> Array:
@@ -188,13 +194,27 @@ class Sampler:
             deviations = cohort.prior(self.vector)[1].diagonal()
             proposals.factors *= np.minimum(resolutions[cohort.variates] / deviations, 1)
 
-    def climb(self, jumps: int = 0) -> None:
-        """Move each single piece a step towards its Laplace approximation."""
+    def climb(self, jumps: int = 0) -> float:
+        """Move each single piece a step towards its Laplace approximation.
+
+        Returns the mean height of the log posteriors there, among the subjects that have one.
+        """
+        heights = []
         for batch, _ in self._batches(self._stencil_sizes()):
             proposals, single = self.proposals[batch.index], (batch.members, slice(0, 1))
             start = proposals.means[single], proposals.factors[single]
             peaks = modes.climbed(batch.cohort, self.vector, *start, jumps, self.rng)
             proposals.means[single], proposals.factors[single] = peaks.points, peaks.factors
+            heights.append(peaks.heights[np.isfinite(peaks.heights)])
+        return float(np.concatenate(heights).sum() / len(self.counts))
+
+    def approach(self, jumps: int) -> None:
+        """Climb until the subjects are near their peaks."""
+        height = self.climb(jumps)
+        for _ in range(_MAX_CLIMBS):
+            previous, height = height, self.climb(jumps)
+            if abs(height - previous) < _NEAR_PEAK:
+                break
 
     def restart(self) -> None:
         """Climb afresh for the subjects that are furthest out, and keep the peak with more mass."""
@@ -225,31 +245,42 @@ class Sampler:
             [each.weights * p[:, None] for each, p in zip(samples, parts, strict=True)]
         )
         points = np.concatenate([each.points for each in samples], axis=2)
-        means, factors = proposals.means[batch.members, 0], proposals.factors[batch.members, 0]
-        proposals.refit(batch.members, points, weights)
+        members, subjects = batch.members, batch.cohort.subjects
+        means, factors = proposals.means[members, 0], proposals.factors[members, 0]
+        own = np.hstack([each.log_likelihoods for each in samples])
+        proposals.refit(members, points, weights, own + log_normal_density(points))
 
-        offsets = np.linalg.solve(factors, proposals.means[batch.members, 0] - means)
-        shares = 1 / np.square(weights).sum(axis=1) / weights.shape[1]
-        uneven = (shares < _SETTLED_SHARE) & ~proposals.is_mixture[batch.members]
-        self._shares[batch.cohort.subjects] = shares
-        self._unsettled[batch.cohort.subjects] = uneven | (
-            abs(offsets).max((1, 2)) > _SETTLED_OFFSET
-        )
+        # The Kullback–Leibler divergence sees a bend by the holes that it leaves near the mean, and
+        # so long before any draw has found its tails.
+        whiteners = np.linalg.inv(factors)
+        normal = log_normal_density(whiteners @ (points - means))
+        normal += np.hstack([each.log_rule for each in samples])
+        normal -= log_sum_exp(normal)[:, None]
+        ratios = np.minimum(normal - np.log(weights), _HOLE)
+        self._divergences[subjects] = np.nansum(np.exp(normal) * ratios, axis=1)
+        offsets = abs(whiteners @ (proposals.means[members, 0] - means)).max(axis=(1, 2))
+        misfit = (self._divergences[subjects] > _BENT) & ~proposals.is_mixture[members]
+        is_first = self._refits[subjects] == 0
+        self._refits[subjects] = np.where(offsets > _SETTLED_OFFSET, 0, self._refits[subjects] + 1)
+        self._owed[subjects] = np.maximum(self._owed[subjects] - 1, (offsets > _SETTLED_OFFSET) | (misfit & is_first))
 
     def settle(self, everyone: bool = False) -> None:
         """Refit the proposals that were far from their posteriors, until they are not."""
-        self._unsettled |= everyone
+        self._owed = np.maximum(self._owed, everyone)
+        if everyone:
+            self._refits[:] = 0
         for refit in range(_MAX_REFITS):
-            if refit == _MAX_REFITS // 2:  # a single piece will not do for these
-                self._split(self._unsettled)
-            for draws in list(self.sample(among=self._unsettled.copy())):
+            limits = np.where(self.counts >= _MIXTURE_FRAMES, _BENT, _FAR_FROM_NORMAL)
+            in_place = (self._refits > 1) | ((self._owed > 0) & (refit >= _MAX_REFITS - _MIXTURE_REFITS))
+            self._split(in_place & (self._divergences > limits))
+            for draws in list(self.sample(among=self._owed > 0)):
                 self.learn(draws)
 
     def _split(self, chosen: Array) -> None:
         for cohort, proposals in zip(self.cohorts, self.proposals, strict=True):
-            new = np.flatnonzero(chosen[cohort.subjects] & ~proposals.is_mixture)
-            proposals.split(new, self.rng)
-            self._unsettled[cohort.subjects[new]] = True
+            if len(new := np.flatnonzero(chosen[cohort.subjects] & ~proposals.is_mixture)):
+                proposals.split(new, self.rng)
+                self._owed[cohort.subjects[new]] = _MIXTURE_REFITS
         self.counts[chosen] = np.maximum(self.counts[chosen], _MIXTURE_FRAMES)
 
     def target(self, needed: float, wanted: float) -> float:
@@ -279,9 +310,7 @@ class Sampler:
             if variances.sum() > target and counts @ self._costs < _MAX_PREDICTIONS:
                 counts[chosen] *= 2
                 variances[chosen] /= 2
-        grown = counts > before
-        self._split(grown & (counts >= _MIXTURE_FRAMES) & (self._shares < _MIXTURE_SHARE))
-        return bool(grown.any())
+        return bool((counts > before).any())
 
     def search(self) -> bool:
         """Climb from the prior's mean and from draws of it, and take in each peak that a proposal
@@ -292,7 +321,7 @@ class Sampler:
             distances = np.square(self.centres(index)).sum(axis=(1, 2))
             starts[cohort.subjects[distances > chdtri(cohort.dimension, _OUTLYING)]] = _MAX_STARTS
         known, changed = np.empty(len(starts)), np.zeros(len(starts), bool)
-        among = np.ones(len(starts), bool)
+        among, self.lesser_shares = np.ones(len(starts), bool), np.zeros(len(starts))
         for _ in range(_MAX_SEARCHES):
             for draws in self.sample(among=among):
                 known[draws.batch.cohort.subjects] = draws.log_marginals
@@ -323,7 +352,7 @@ class Sampler:
         between = modes.log_joint(batch.cohort, self.vector, midpoints)[..., 0]
         apart = between < np.minimum(peaks.heights, peaks.heights[rows, highest, None]) - _VALLEY
         rivals = np.where(apart, gains, -np.inf).max(axis=1) - gains[rows, highest]
-        self.lesser_shares[subjects] = np.nan_to_num(1 / (1 + np.exp(-rivals)))
+        self.lesser_shares[subjects] = np.fmax(self.lesser_shares[subjects], expit(rivals))
 
         found = np.flatnonzero(missed.any(axis=1))
         best = found, np.where(missed, gains, -np.inf).argmax(axis=1)[found]
@@ -334,12 +363,11 @@ class Sampler:
         proposals.cover(members[found[~alone]], means[~alone], factors[~alone], self.rng)
         joined = subjects[found[~alone]]
         self.counts[joined] = np.maximum(self.counts[joined], _MIXTURE_FRAMES)
-        self._unsettled[subjects[found]] = True
+        self._owed[subjects[found]], self._refits[subjects[found]] = _MIXTURE_REFITS, 0
         return missed.any(axis=1)
 
     def locate(self) -> None:
         """Find and fit each posterior, from wherever the proposals are."""
-        for _ in range(2):
-            self.climb()
+        self.approach(jumps=0)
         self.settle(everyone=True)
         self.search()
