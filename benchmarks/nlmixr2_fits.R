@@ -1,7 +1,7 @@
-# Fit one study with nlmixr2's SAEM at its defaults, once for each seed that is read from standard
-# input, and print its seconds and estimates. Arguments: the study's name, and its event table.
+# Fit one study with nlmixr2's SAEM at its defaults, on all the cores, and print its seconds and
+# estimates. Arguments: the model's name, its event table, and a seed.
 suppressMessages(library(nlmixr2))
-rxode2::setRxThreads(1)
+rxode2::setRxThreads(parallel::detectCores())
 arguments <- commandArgs(trailingOnly = TRUE)
 events <- read.csv(arguments[2])
 
@@ -86,9 +86,10 @@ censored <- function() {
   })
 }
 
+# The concentrations alone: its SAEM refuses a binary outcome.
 binary <- function() {
   ini({
-    log_ka <- 0; log_V <- log(10); log_CL <- log(5); a <- 0.01; b <- 0.01
+    log_ka <- 0; log_V <- log(10); log_CL <- log(5)
     var_ka + var_V + var_CL ~ c(0.3, 0.01, 0.3, 0.01, 0.01, 0.3)
     proportional <- 0.3
   })
@@ -98,8 +99,6 @@ binary <- function() {
     cl <- exp(log_CL + var_CL)
     cp <- 1000 * linCmt()
     cp ~ prop(proportional)
-    chance <- expit(a + b * cp)
-    event ~ dbinom(1, chance)
   })
 }
 
@@ -135,18 +134,17 @@ binding <- function() {
   })
 }
 
-# Without the sites, whose 38 coefficients would only slow it.
+# A smaller model than ours: it has no sites, and fails with two effects of occasions.
 occasions <- function() {
   ini({
     log_CL <- 0; log_V <- log(10)
     var_CL + var_V ~ c(0.3, 0.01, 0.3)
     occasion_CL ~ 0.1 | OCC
-    occasion_V ~ 0.1 | OCC
     proportional <- 0.3
   })
   model({
     cl <- exp(log_CL + var_CL + occasion_CL)
-    v <- exp(log_V + var_V + occasion_V)
+    v <- exp(log_V + var_V)
     cp <- linCmt()
     cp ~ prop(proportional)
   })
@@ -180,15 +178,11 @@ response <- function() {
   })
 }
 
-input <- file("stdin", "r")
-while (length(seed <- readLines(input, 1))) {
-  control <- saemControl(seed = as.integer(seed), print = 0, calcTables = FALSE)
-  seconds <- system.time(
-    fit <- suppressMessages(nlmixr2(get(arguments[1]), events, "saem", control))
-  )[["elapsed"]]
-  between_subjects <- if (is.list(fit$omega)) fit$omega$id else fit$omega
-  # `saem` is the algorithm alone, without building the model or the standard errors.
-  results <- c(seconds = seconds, saem = fit$time$saem, fit$theta, diag(between_subjects))
-  cat("\nRESULT", paste0(names(results), "=", results), "\n")
-  flush(stdout())
-}
+control <- saemControl(seed = as.integer(arguments[3]), print = 0, calcTables = FALSE)
+seconds <- system.time(
+  fit <- suppressMessages(nlmixr2(get(arguments[1]), events, "saem", control))
+)[["elapsed"]]
+between_subjects <- if (is.list(fit$omega)) fit$omega$id else fit$omega
+# `saem` is the algorithm alone, without building the model or the standard errors.
+results <- c(seconds = seconds, saem = fit$time$saem, fit$theta, diag(between_subjects))
+cat("\nRESULT", paste0(names(results), "=", results), "\n")

@@ -12,12 +12,16 @@ from scipy import stats
 from scipy.special import logit, logsumexp
 from tqdm import trange
 
-from benchmarks import pk_studies
+from benchmarks import pk_studies, whole_studies
 from benchmarks.pk_studies import Study
 from benchmarks.tables import header, interleaved, row, timed
 from stochapprox.em import Covariate
 
 _SEEDS = 5
+_COMPARED = ("phenobarbital", "warfarin", "saturable", "warfarin.csv")  # with nlmixr2's estimates
+_SLOW = ("r2comp.csv",)  # beside such a fit, compiling takes no time
+_PATIENCE = 4
+_STARTING_R = 30  # seconds, which is ample to load nlmixr2 and build a model
 # By FOCE with interaction. The effect of a low Apgar score is published as a factor 1.1589.
 _NONMEM = {
     "CL": 0.004696,
@@ -112,45 +116,93 @@ def _log_likelihood_at(study: Study, values: dict[str, float]) -> float:
     return study.fit(start=values, fix=list(values), **settings).log_likelihood
 
 
-def peer(folder: Path, names=("phenobarbital", "warfarin", "saturable"), seeds: int = 3) -> None:
+def tutorial(folder: Path, names: list[str], seeds: int) -> None:
+    columns = [
+        "converged",
+        "seconds",
+        "estimate, in its standard errors",
+        "standard error",
+        "error",
+    ]
+    header(f"worst of {seeds} seeds, beside NONMEM", [*columns, "our objective", "its objective"])
+    for name in names or whole_studies.NONMEM:
+        study, published = whole_studies.STUDIES[name](folder), whole_studies.NONMEM[name]
+        fits, seconds = zip(*(timed(study.fit, seed) for seed in range(seeds)), strict=True)
+        misses = np.array([_misses(fit, study, published) for fit in fits])
+        estimate, standard_error, error, objective = misses.max(axis=0)
+        cells = [str(sum(fit.converged for fit in fits)), f"{max(seconds):.1f}", f"{estimate:.2f}"]
+        cells += [f"{standard_error:.0%}", f"{error:.1%}", f"{objective:.1f}"]
+        row(name, [*cells, f"{published.objective or ''}"])
+
+
+def _misses(fit, study: Study, published: whole_studies.Published) -> list[float]:
+    table = fit.estimates().loc[list(published.typical)]
+    is_log = table.index.isin(study.settings["positive"])
+    found = np.where(is_log, np.log(abs(table.estimate)), table.estimate)
+    spreads = table.standard_error / np.where(is_log, table.estimate, 1)
+    values, standard_errors = np.transpose([*published.typical.values()])
+    errors = fit.error[list(published.errors)] / [*published.errors.values()]
+    outcome = study.settings["outcome"]
+    binary = [
+        name for name in fit.outputs if outcome != "proportional" and outcome[name] == "binomial"
+    ]
+    normal_rows = fit.observations - sum(fit.outputs[name] for name in binary)
+    return [
+        abs((found - values) / standard_errors).max(),
+        abs(spreads.to_numpy() / standard_errors - 1).max(),
+        abs(errors - 1).max(),
+        -2 * fit.log_likelihood - normal_rows * np.log(2 * np.pi),
+    ]
+
+
+def peer(folder: Path, names: list[str], seeds: int) -> None:
+    """nlmixr2 is stopped after `_PATIENCE` times our time, unless its estimates are wanted."""
     columns = ["ours, s", "nlmixr2, s", "its SAEM alone, s", "that ÷ ours"]
     header(
         f"median of {seeds} seeds", [*columns, "log-likelihood: ours minus that at its estimates"]
     )
-    for name in names:
-        study = getattr(pk_studies, name)(folder)
-        study.fit()  # which compiles
-        results = []
+    studies = {name: getattr(pk_studies, name) for name in _COMPARED[:3]} | whole_studies.STUDIES
+    for name in names or studies:
+        study, results = studies[name](folder), []
+        if name not in _SLOW:
+            study.fit()  # which compiles
         with tempfile.NamedTemporaryFile("w", suffix=".csv") as file:
-            study.frame.to_csv(file.name, index=False)
-            command = ["Rscript", Path(__file__).with_name("nlmixr2_fits.R"), name, file.name]
-            pipes = {
-                "stdin": subprocess.PIPE,
-                "stdout": subprocess.PIPE,
-                "stderr": subprocess.DEVNULL,
-            }
-            with subprocess.Popen(command, text=True, **pipes) as process:
-                for seed in range(1, seeds + 1):
-                    seconds, saem, estimates = _nlmixr2_fit(process, seed)
-                    fit, ours = timed(study.fit, seed)
+            frame = whole_studies.for_nlmixr2(study) if name.endswith(".csv") else study.frame
+            frame.to_csv(file.name, index=False)
+            for seed in range(1, seeds + 1):
+                fit, ours = timed(study.fit, seed)
+                limit = None if name in _COMPARED else _PATIENCE * ours + _STARTING_R
+                theirs = _nlmixr2_fit(studies[name].__name__, file.name, seed, limit)
+                seconds, saem, estimates = theirs or (np.nan, _PATIENCE * ours, {})
+                gain = np.nan
+                if name in _COMPARED:
                     gain = fit.log_likelihood - _log_likelihood_at(study, estimates)
-                    results.append([ours, seconds, saem, saem / ours, gain])
+                results.append([ours, seconds, saem, saem / ours, gain])
         *times, gain = np.median(results, axis=0)
-        row(name, [*(f"{value:.1f}" for value in times), f"{gain:+.2f}"])
+        cells = [f"{value:.1f}" for value in times]
+        if np.isnan(times[1]):
+            cells[1:] = ["stopped", f"> {cells[2]}", f"> {_PATIENCE}"]
+        row(name, [*cells, "" if np.isnan(gain) else f"{gain:+.2f}"])
 
 
-def _nlmixr2_fit(process: subprocess.Popen, seed: int) -> tuple[float, float, dict[str, float]]:
-    print(seed, file=process.stdin, flush=True)
-    line = next(line for line in process.stdout if line.startswith("RESULT"))
-    values = {name: float(value) for name, value in (pair.split("=") for pair in line.split()[1:])}
+def _nlmixr2_fit(
+    model: str, file: str, seed: int, limit: float | None
+) -> tuple[float, float, dict[str, float]] | None:
+    command = ["Rscript", Path(__file__).with_name("nlmixr2_fits.R"), model, file, str(seed)]
+    try:
+        printed = subprocess.run(command, capture_output=True, text=True, timeout=limit, check=True)
+    except subprocess.TimeoutExpired:
+        return None
+    pairs = (pair.split("=") for pair in printed.stdout.partition("RESULT")[2].split())
+    values = {name: float(value) for name, value in pairs}
     seconds, saem, estimates = values.pop("seconds"), values.pop("saem"), {}
     for name, value in values.items():
         kind, _, of = name.partition("_")
         if kind == "log":
             estimates[of] = np.exp(value)
         else:
-            ours = {"var": f"var({of})", "V": f"V:{of}"}.get(kind, f"sd({kind} error)")
-            estimates[ours] = value
+            error = f"sd({of} {kind} error)" if of else f"sd({kind} error)"
+            estimates[{"var": f"var({of})", "V": f"V:{of}"}.get(kind, error)] = value
     return seconds, saem, estimates
 
 
@@ -175,11 +227,14 @@ def scaling() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     tables = parser.add_subparsers(required=True)
-    for table in (references, peer, coverage, scaling):
+    for table in (references, tutorial, peer, coverage, scaling):
         command = tables.add_parser(table.__name__)
         command.set_defaults(table=table)
-        if table in (references, peer):
+        if table in (references, tutorial, peer):
             command.add_argument("folder", type=Path, help="of the public studies' CSV files")
+        if table in (tutorial, peer):
+            command.add_argument("names", nargs="*", help="of the rows, by default all")
+            command.add_argument("--seeds", type=int, default=3)
     options = vars(parser.parse_args())
     warnings.simplefilter("ignore")
     options.pop("table")(**options)

@@ -21,6 +21,7 @@ from scipy.integrate import odeint, solve_ivp
 
 from benchmarks.tables import header, row, timed
 from stochapprox import pk
+from stochapprox._tables.table import Table
 
 NONMEM_DIGITS = 5
 
@@ -85,11 +86,10 @@ def speed(folder: Path) -> None:
     header("study and model", ["rows a subject", "µs a subject"])
     rng = np.random.default_rng(0)
     for name, (model, events, typical) in cases.items():
-        subjects, labels = pd.factorize(events.iloc[:, 0])
-        design = model._design(events, subjects)
+        labels = events.iloc[:, 0].unique()
         shape = (100, len(labels))
         draws = {key: value * rng.lognormal(0, 0.3, shape) for key, value in typical.items()}
-        seconds = best_seconds(design.predictor(design.observed), draws, {})
+        seconds = best_seconds(predictor(model, events), draws, {})
         row(name, [f"{len(events) / len(labels):.0f}", f"{1e6 * seconds / np.prod(shape):.2g}"])
 
 
@@ -150,6 +150,13 @@ def compiled_slopes(problem: Problem) -> Callable:
     return numba.njit(lambda t, y, p: np.array(equations(*to_fixed_tuple(np.append(y, p), count))))
 
 
+def predictor(model, events: pd.DataFrame) -> Callable:
+    """The call that a fit repeats."""
+    table = Table(events, "ID")
+    design = model._design(table)
+    return design.predictor(np.arange(len(table.labels)), np.where(design.events.observed, 0, -1))
+
+
 def with_cyrk(problem: Problem) -> Callable:
     states, names = problem.names[: len(problem.initial)], problem.names[len(problem.initial) :]
     initial = dict(zip(states, problem.initial, strict=True))
@@ -157,8 +164,7 @@ def with_cyrk(problem: Problem) -> Callable:
     days = 24 * np.arange(DOSES)[:, None]
     amounts = np.tile([problem.dose, *0 * SAMPLES], DOSES)
     events = pd.DataFrame({"TIME": (days + np.r_[0, SAMPLES]).ravel(), "AMT": amounts})
-    design = model._design(events, np.zeros(len(events), int))
-    predict = design.predictor(design.observed)
+    predict = predictor(model, events.assign(ID=0))
     return lambda subjects: predict(dict(zip(names, subjects.T[..., None], strict=True)), {})
 
 

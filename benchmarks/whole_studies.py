@@ -41,7 +41,9 @@ def censored(folder: Path) -> Study:
     below = (events["EVID"] == 0) & (events["CONC"] < limit)
     events = events.assign(DV=events["CONC"].clip(lower=limit), CENS=below.astype(int))
     start = {"CL": 2, "V": 10, "Q": 1, "V2": 20}
-    return Study(events, log_normal(pk.Compartments(2), start, covariance="full", outcome="lognormal"))
+    return Study(
+        events, log_normal(pk.Compartments(2), start, covariance="full", outcome="lognormal")
+    )
 
 
 def binary(folder: Path) -> Study:
@@ -178,10 +180,11 @@ def for_nlmixr2(study: Study) -> pd.DataFrame:
     frame["ID"] = frame["ID"].factorize()[0] + 1
     if "EVID" not in frame:
         frame["EVID"] = (frame["AMT"] > 0).astype(int)
-    if study.output is not None:
+    if study.output == "TYPE":  # its SAEM has no binary outcome, so it gets the rest alone
+        frame = frame[frame.pop("TYPE") == 0]
+    elif study.output is not None:
         outputs = frame.pop(study.output.upper()).where(frame["EVID"] == 0)
         frame["DVID"] = outputs.factorize(sort=True)[0] + 1
     if "AGE" in frame:
         frame = frame.assign(LOGWT=np.log(frame["WT"] / 70), LOGAGE=np.log(frame["AGE"] / 50))
-    known = "ID TIME DV AMT RATE EVID CENS DVID OCC LOGWT LOGAGE SEX".split()
-    return frame[[name for name in known if name in frame]]
+    return frame.filter(regex="^(ID|TIME|DV|AMT|RATE|EVID|CENS|DVID|OCC|LOGWT|LOGAGE|SEX)$")

@@ -39,7 +39,10 @@ def study():
                 values = both(own, {"TIME": time})
                 score = np.searchsorted([0, 1.5, 2.5], values["pain"] + rng.logistic())
                 sample = values["cp"] * rng.lognormal(0, 0.1)
-                rows += [(subject, period, time, 0, 0, *each) for each in [("cp", sample), ("pain", score)]]
+                rows += [
+                    (subject, period, time, 0, 0, *each)
+                    for each in [("cp", sample), ("pain", score)]
+                ]
     return pd.DataFrame(rows, columns=["ID", "OCC", "TIME", "AMT", "EVID", "DVID", "DV"])
 
 

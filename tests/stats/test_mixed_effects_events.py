@@ -185,10 +185,20 @@ def test_faulty_event_tables_are_named(events, cause):
         fitted(events)
 
 
-def test_a_start_in_other_units_is_named():
-    start = {"CL": 100, "V": 10}
+@pytest.mark.parametrize("far", [(100, 10), (40, 500), (4e-5, 5e-4), (2.4, 0.5)])
+def test_a_start_in_other_units_finds_the_same_maximum(far):
+    events, fits = EVENTS.query("EVID == 1 or TIME > 0"), []
+    for values in ((0.04, 0.5), far):
+        start = dict(zip(["CL", "V"], values, strict=True))
+        model = MixedEffects(pk.Compartments(1), start, positive=start, outcome="proportional")
+        fits.append(model.fit(events, "DV", "ID", seed=0))
+    assert fits[1].log_likelihood == pytest.approx(fits[0].log_likelihood, abs=0.05)
+
+
+def test_a_start_that_is_out_of_reach_is_named():
+    start = {"CL": 1e3, "V": 10}
     model = MixedEffects(pk.Compartments(1), start, positive=start, outcome="proportional")
-    with pytest.raises(ValueError, match="check the start and its units"):
+    with pytest.raises(ValueError, match="start nearer"):
         model.fit(EVENTS.query("EVID == 1 or TIME > 0"), "DV", "ID", seed=0)
 
 

@@ -22,7 +22,9 @@ STORED = Path(__file__).parents[1] / "stored"
 
 def best_fit(frame, moments, start):
     """The maximum of a normal likelihood, its standard errors and its value."""
-    subjects = [{name: np.array(each) for name, each in rows.items()} for _, rows in frame.groupby("id")]
+    subjects = [
+        {name: np.array(each) for name, each in rows.items()} for _, rows in frame.groupby("id")
+    ]
 
     def log_likelihood(p):
         total = 0
@@ -32,7 +34,13 @@ def best_fit(frame, moments, start):
             total -= gap @ np.linalg.solve(covariance, gap) + np.linalg.slogdet(covariance)[1]
         return (total - len(frame) * np.log(2 * np.pi)) / 2
 
-    best = optimize.minimize(lambda p: -log_likelihood(p), start, method="SLSQP", tol=1e-9, bounds=[(each / 5, 5 * each) for each in start])
+    best = optimize.minimize(
+        lambda p: -log_likelihood(p),
+        start,
+        method="SLSQP",
+        tol=1e-9,
+        bounds=[(each / 5, 5 * each) for each in start],
+    )
     return best.x, standard_errors(log_likelihood, best.x), -best.fun
 
 
@@ -95,11 +103,15 @@ def test_the_effects_of_occasions_and_the_predictions_are_the_best_linear_ones()
         by_visit = pd.Series(p[5] * weights).groupby(rows.visit.to_numpy()).sum()
         found = fit.occasion_effects["visit"].loc[subject, "a"]
         assert found.to_dict() == pytest.approx(by_visit.to_dict(), abs=0.005)
-        assert list(fit.predict(rows)) == pytest.approx(list(rows.y - p[7] ** 2 * weights), abs=0.01)
+        assert list(fit.predict(rows)) == pytest.approx(
+            list(rows.y - p[7] ** 2 * weights), abs=0.01
+        )
 
     rows = frame[frame.id == 3]
     as_new = rows.assign(id="new")
-    assert list(fit.predict(as_new, given=as_new)) == pytest.approx(list(fit.predict(rows)), abs=0.01)
+    assert list(fit.predict(as_new, given=as_new)) == pytest.approx(
+        list(fit.predict(rows)), abs=0.01
+    )
     own = fit.random_effects.loc[3] + fit.fixed[:2]
     between_visits = own.a + own.b * rows.t + p[2] * rows.treated
     for later in (rows.assign(visit="Z"), rows.drop(columns="visit")):
@@ -165,9 +177,13 @@ def test_two_outputs_match_the_exact_likelihood():
 def test_outputs_may_be_named_in_other_ways(way):
     frame, clean = two_outputs(), paired()
     if way == "one array":
-        fit = paired(lambda p, d: np.where(d["kind"] == "gap", *[*both(p, d).values()][::-1]), "additive")
+        fit = paired(
+            lambda p, d: np.where(d["kind"] == "gap", *[*both(p, d).values()][::-1]), "additive"
+        )
     else:
-        kinds = frame.kind.map({"level": 1, "gap": 2}) if way == "numbers" else frame.kind.str.upper()
+        kinds = (
+            frame.kind.map({"level": 1, "gap": 2}) if way == "numbers" else frame.kind.str.upper()
+        )
         fit = paired(frame=frame.assign(kind=kinds))
     assert fit.error.to_dict() == pytest.approx(clean.error.to_dict(), rel=0.002)
 

@@ -70,7 +70,12 @@ def test_censored_responses_enter_by_their_probabilities(bounded):
 @given(low=st.floats(-30, 30), width=st.sampled_from([0.01, 1, 10, np.inf]), flip=st.booleans())
 def test_intervals_far_in_a_tail_have_a_truncated_normal_s_moments(low, width, flip):
     ends = (-low - width, -low) if flip else (low, low + width)
-    arguments = Normal("additive"), 2 + 3 * np.array(ends)[:, None], np.full(4000, 2.0), {"additive": 3}
+    arguments = (
+        Normal("additive"),
+        2 + 3 * np.array(ends)[:, None],
+        np.full(4000, 2.0),
+        {"additive": 3},
+    )
     inside = np.clip(0, *ends)
     expected = stats.norm.logpdf(inside) - stats.truncnorm.logpdf(inside, *ends)
     assert censoring.log_probabilities(*arguments)[0] == pytest.approx(expected, abs=1e-6)

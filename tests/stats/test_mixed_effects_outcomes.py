@@ -51,7 +51,9 @@ def test_a_new_error_model_matches_quadrature(name, censored):
 
     def log_likelihoods(p, z):
         own = law(p[0] * np.exp(p[2] ** 0.5 * z - p[1] * TIMES), p[3:])
-        return np.select([below, above], [own.logcdf(1.5), own.logsf(25)], own.logpdf(y)).sum(axis=2)
+        return np.select([below, above], [own.logcdf(1.5), own.logsf(25)], own.logpdf(y)).sum(
+            axis=2
+        )
 
     frame = table(np.select([below, above], [1.5, 25], y), t=TIMES, CENS=1 * below - 1 * above)
     fit = decay_fit(frame, name)
@@ -68,7 +70,9 @@ def test_an_additive_part_that_is_not_there_comes_out_as_zero():
     frame = table(rng.normal(f, 0.05 * f**1.3), t=TIMES)
     fit = decay_fit(frame, "combined1")
     assert fit.error["additive"] == 0
-    assert fit.log_likelihood == pytest.approx(decay_fit(frame, "proportional").log_likelihood, abs=0.01)
+    assert fit.log_likelihood == pytest.approx(
+        decay_fit(frame, "proportional").log_likelihood, abs=0.01
+    )
 
 
 def scores(subjects, seed):
@@ -89,7 +93,10 @@ def test_an_ordinal_response_matches_quadrature(written):
     y = scores(40, 0)
 
     def log_likelihoods(p, z):
-        cuts, logits = np.r_[-np.inf, np.cumsum([0, *p[3:]]), np.inf], p[0] + p[2] ** 0.5 * z - p[1] * TIMES
+        cuts, logits = (
+            np.r_[-np.inf, np.cumsum([0, *p[3:]]), np.inf],
+            p[0] + p[2] ** 0.5 * z - p[1] * TIMES,
+        )
         return np.log(expit(cuts[y + 1] - logits) - expit(cuts[y] - logits)).sum(axis=2)
 
     frame = table(np.array([1, 2, 5, 10])[y] if written == "with gaps" else y, t=TIMES)
@@ -121,7 +128,11 @@ def drawn_and_fitted(name):
         frame = table(rng.binomial(3, f / (f + 5)), t=TIMES, n=3)
         start = {"level": 1, "speed": 0.2}
         model = MixedEffects(
-            lambda p, d: expit(np.log(decay(p, d))), start, random="level", positive=start, outcome=name
+            lambda p, d: expit(np.log(decay(p, d))),
+            start,
+            random="level",
+            positive=start,
+            outcome=name,
         )
         return frame, model.fit(frame, "y", "id", trials="n", seed=0)
     if name == "poisson":
@@ -138,7 +149,9 @@ def test_simulations_npde_and_the_predictive_check_work_for_every_outcome(name):
     gaps = frame.groupby("t").y.mean() - simulated.mean(axis=1)
     assert (abs(gaps) < 3 * simulated.std(axis=1)).all()
     assert stats.kstest(fit.npde(frame, seed=0), "norm").pvalue > 0.01
-    assert stats.kstest(fit.npde(frame.assign(t=frame.t[::-1].values), seed=0), "norm").pvalue < 1e-3
+    assert (
+        stats.kstest(fit.npde(frame.assign(t=frame.t[::-1].values), seed=0), "norm").pvalue < 1e-3
+    )
     assert 0.8 < fit.residuals(frame).residual.std() < 1.5
 
     lines = plot.predictive_check(fit, frame, "t", seed=0).lines
@@ -213,13 +226,17 @@ CHANGES = {
         for each in (lambda speed, V: speed * V, lambda speed, V: speed * V / np.log(2))
     ],
     "an output": [
-        pk.Compartments(1, parameters={"V": lambda level: 1 / level, "CL": lambda speed: speed}, output=each)
+        pk.Compartments(
+            1, parameters={"V": lambda level: 1 / level, "CL": lambda speed: speed}, output=each
+        )
         for each in (None, half_of_it)
     ],
 }
 
 
-@pytest.mark.parametrize("change", [*CHANGES, "an outcome", pytest.param("an ODE", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "change", [*CHANGES, "an outcome", pytest.param("an ODE", marks=pytest.mark.slow)]
+)
 def test_a_saved_fit_is_refused_by_functions_that_have_changed(change, tmp_path):
     outcomes, start = ["additive"] * 2, {"level": 5, "speed": 0.2}
     models = CHANGES.get(change, [decay, decay])

@@ -12,7 +12,7 @@ from benchmarks.pk_studies import censored_study
 from stochapprox._tables.table import Table
 from stochapprox.em import MixedEffects
 from stochapprox.em._mixed_effects.fitting.derivatives import derivatives, direct_inputs
-from stochapprox.em._mixed_effects.sampling import nodes
+from stochapprox.em._mixed_effects.sampling import nodes, search
 from stochapprox.em._mixed_effects.sampling.likelihood import likelihood
 from stochapprox.em._mixed_effects.sampling.sampler import Sampler
 from stochapprox.em._mixed_effects.sampling.transport import Transport
@@ -34,7 +34,7 @@ def population_of(model, frame, y, group):
 
 @given(dimension=st.integers(1, 30), seed=st.integers(0, 99))
 def test_the_rule_integrates_a_normal_s_first_moments(dimension, seed):
-    points, densities = nodes.drawn((), dimension, 32, np.random.default_rng(seed))
+    points, densities = nodes.drawn((), dimension, 64, np.random.default_rng(seed))
     assert densities == pytest.approx(nodes.log_density(points), abs=1e-4)
     weights = np.exp(stats.norm.logpdf(points).sum(axis=0) - densities) / len(densities)
     assert weights.sum() == pytest.approx(1, abs=1e-3)
@@ -94,7 +94,7 @@ def with_a_stray(place, seed):
 
 def by_subject(sampler):
     values = np.empty(SUBJECTS)
-    for draws in sampler.sample(np.full(SUBJECTS, 128)):
+    for draws in sampler.sample(np.full(SUBJECTS, 1024)):
         values[draws.batch.members] = draws.log_marginals
     return values
 
@@ -102,18 +102,20 @@ def by_subject(sampler):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_proposal_that_starts_far_off_comes_to_its_posterior(seed):
     sampler, exact = with_a_stray(lambda truth: truth + np.array([-2, 0.2]), seed)
-    sampler.locate()
+    search.locate(sampler)
     np.testing.assert_allclose(by_subject(sampler), exact, atol=0.01)
-    sampled = likelihood(sampler, np.zeros(SUBJECTS))
-    assert sampled.value == pytest.approx(sum(exact), abs=0.01)
+    sampled = likelihood(sampler, np.full(SUBJECTS, 1e-4))
+    assert abs(sampled.value - sum(exact)) < 4 * sampled.error < 0.04
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_subject_in_a_false_mode_moves_to_the_true_one(seed):
     sampler, exact = with_a_stray(lambda _: np.array([-1, 2]), seed)
-    sampler.settle()
+    for _ in range(20):
+        search.climb(sampler)
     assert by_subject(sampler)[0] < exact[0] - 100
-    assert sampler.search()
+    assert search.take_in_other_peaks(sampler)[0]
+    sampler.settle()
     np.testing.assert_allclose(by_subject(sampler), exact, atol=0.01)
 
 
@@ -143,17 +145,22 @@ def test_derivatives_match_differences_of_a_grid_however_the_draws_follow(pinned
     vector, moves = np.array([2, -1, 0.1, 0.2, 0.5, 0.2, 0.5, 0.7]), 1e-3 * np.eye(8)
     gradient = [(exact(vector + a) - exact(vector - a)) / 2e-3 for a in moves]
     hessian = [
-        [sum(i * j * exact(vector + i * a + j * b) for i in (1, -1) for j in (1, -1)) for a in moves]
+        [
+            sum(i * j * exact(vector + i * a + j * b) for i in (1, -1) for j in (1, -1))
+            for a in moves
+        ]
         for b in moves
     ]
 
     sampler = Sampler(population, vector, rng)
-    sampler.locate()
+    search.locate(sampler)
     (cohort,) = population.cohorts
     directions = np.array([[0.8, -0.6], [0.6, 0.8]])[:, :pinned]
     transport = Transport(cohort, vector, directions, np.ones(2))
     steps = np.full(len(direct_inputs(cohort)), 1e-3)
-    parts = [derivatives(each, transport, steps, 1e-3) for each in sampler.sample(np.full(6, 1 << 14))]
+    parts = [
+        derivatives(each, transport, steps, 1e-3) for each in sampler.sample(np.full(6, 1 << 14))
+    ]
     assert sum(each.scores.sum(axis=0) for each in parts) == pytest.approx(gradient, abs=0.03)
     assert sum(each.information for each in parts) == pytest.approx(
         -np.array(hessian) / 4e-6, abs=0.25

@@ -48,7 +48,13 @@ def read(tmp_path_factory):
     end=st.sampled_from(["\n", "\r\n", "\r"]),
     titles=st.lists(
         st.sampled_from(
-            ["Study 12 of 2024", "C,Data Desc: dose, time,,", "# ID and TIME are 2 of 5", "", "1 2 3"]
+            [
+                "Study 12 of 2024",
+                "C,Data Desc: dose, time,,",
+                "# ID and TIME are 2 of 5",
+                "",
+                "1 2 3",
+            ]
         )
     ),
     comment=st.sampled_from(["", "# a remark, 1, 2", "#7,0,100,.,70", "@ x", "header", "units"]),
@@ -62,7 +68,9 @@ def test_every_layout_gives_the_clean_table(read, separator, end, titles, commen
 
     header = "#" * ("hash" in marks and "quotes" not in marks) + laid_out(HEADER)
     rows = [laid_out(row) + separator * ("trailing" in marks) for row in ROWS]
-    rows.insert(place, {"header": header, "units": laid_out("no.,h,mg,mg/L,kg")}.get(comment, comment))
+    rows.insert(
+        place, {"header": header, "units": laid_out("no.,h,mg,mg/L,kg")}.get(comment, comment)
+    )
     text = "\ufeff" * ("BOM" in marks) + end.join([*titles, header, *rows])
     pd.testing.assert_frame_equal(read(text), CLEAN)
 
@@ -124,7 +132,9 @@ def by_hand(p, d):
 
 
 def fitted(frame, model=None, **settings):
-    model = MixedEffects(model or pk.Compartments(1), START, positive=START, outcome="proportional", **settings)
+    model = MixedEffects(
+        model or pk.Compartments(1), START, positive=START, outcome="proportional", **settings
+    )
     return model.fit(frame, "DV", "ID", seed=0)
 
 
@@ -148,6 +158,11 @@ def test_rows_that_are_commented_out_are_left_out(read, model, mark):
     assert list(fit.predict(frame).isna()) == list(out)
 
 
+def test_a_c_before_a_numbered_subject_is_refused():
+    with pytest.raises(ValueError, match=r"ID is 'C2' in row 7, which may be a comment"):
+        fitted(STUDY.assign(ID=STUDY.ID.astype(str).replace("2", "C2")))
+
+
 def test_labels_that_all_start_with_a_hash_are_labels():
     assert_same_fit(fitted(STUDY.assign(ID="#" + STUDY.ID.astype(str))), fitted(STUDY))
 
@@ -166,7 +181,9 @@ def test_a_later_cohort_that_uses_the_same_ids_is_other_subjects(read):
             fitted(frame)
 
 
-@pytest.mark.parametrize("layout", ["doses first", "by time", "by period", "by occasion", "by visit"])
+@pytest.mark.parametrize(
+    "layout", ["doses first", "by time", "by period", "by occasion", "by visit"]
+)
 def test_one_subject_in_several_blocks_stays_one(read, layout):
     second = np.arange(84) >= 42
     frame = {
@@ -220,7 +237,14 @@ def test_a_column_that_should_matter_is_not_passed_over(name, values, cause, mod
 
 
 def test_such_columns_are_harmless_where_they_change_nothing_or_are_used():
-    harmless = {"BLQ": "N", "DURATION": 0, "OBSID": 1, "obs_id": range(42), "ADM": 1, "heart rate": 70}
+    harmless = {
+        "BLQ": "N",
+        "DURATION": 0,
+        "OBSID": 1,
+        "obs_id": range(42),
+        "ADM": 1,
+        "heart rate": 70,
+    }
     fit = fitted(STUDY.assign(**harmless))
     assert_same_fit(fit, fitted(STUDY))
     assert fit.message == fitted(STUDY).message

@@ -3,6 +3,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -400,6 +401,19 @@ def test_impossible_parameters_spoil_only_their_own_subject(oral_model, name, va
     assert_array_equal(predict(values, {}), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("draws", [2, 101])
+def test_equations_give_the_same_on_several_threads(oral_equations, draws, monkeypatch):
+    events = pd.concat([one_dose().assign(ID=each) for each in range(70)])
+    values = ORAL_VALUES | {"CL": np.random.default_rng(0).uniform(1, 3, (draws, 70))}
+    results = []
+    for threads in (1, 3):
+        monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", threads)
+        design = oral_equations._design(Table(events, "ID"))
+        results.append(design.predictor(np.arange(70), np.zeros(len(events), int))(values, {}))
+    assert_array_equal(*results)
+
+
 def test_threads_can_share_a_predictor(oral_model):
     events, _ = three_subjects()
     predict = predictor(oral_model, events, np.ones(len(events), bool))
@@ -411,7 +425,12 @@ def test_threads_can_share_a_predictor(oral_model):
 
 def test_a_record_at_the_time_of_an_additional_or_lagged_bolus_comes_after_it():
     """The values are those of rxode2 5.0.1."""
-    events = {"TIME": [0, 12, 14, 24], "AMT": [100, 0, 0, 0], "II": [12, 0, 0, 0], "ADDL": [2, 0, 0, 0]}
+    events = {
+        "TIME": [0, 12, 14, 24],
+        "AMT": [100, 0, 0, 0],
+        "II": [12, 0, 0, 0],
+        "ADDL": [2, 0, 0, 0],
+    }
     model, values = pk.Compartments(1), {"CL": 2, "V": 20}
     assert_allclose(pk.simulate(model, values, events)[[1, 3]], [6.505976, 6.959569], rtol=1e-5)
     assert_allclose(pk.simulate(model, values | {"lag": 2}, events)[2], 6.505974, rtol=1e-5)
@@ -456,7 +475,9 @@ def test_several_outputs_in_your_own_parameters(kind):
     events = one_dose().assign(E=np.arange(9), DVID=[None, *["cp", "effect"] * 4])
     values = {"V": 20, "half_life": 8, "E": "E", "fed": 1}
     concentrations = 2.5 * 0.5 ** (events.TIME / 8)
-    expected = pd.DataFrame({"cp": concentrations, "effect": events.E * concentrations + events.TIME})
+    expected = pd.DataFrame(
+        {"cp": concentrations, "effect": events.E * concentrations + events.TIME}
+    )
     pd.testing.assert_frame_equal(pk.simulate(model, values, events), expected, rtol=1e-6)
     by_row = expected.cp.where(events.DVID == "cp", expected.effect).where(events.DVID.notna())
     assert_allclose(pk.simulate(model, values, events, output="DVID"), by_row, rtol=1e-6)

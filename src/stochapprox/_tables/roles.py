@@ -57,6 +57,14 @@ def comments(frame: pd.DataFrame, group: Hashable | None) -> Array:
         # Among other words, a # is no comment: it may be a colour.
         if not marked.all() and (column is subjects or not cells.parsed(column)[1][~marked].any()):
             skipped |= marked
+    if subjects is not None and subjects.name == first.name and first.dtype.kind not in "biufmM":
+        is_text = cells.parsed(first)[1] & ~skipped
+        prefixed = cells.text(first).str.fullmatch(r"C\s*[\d.]+").to_numpy(bool)
+        if (prefixed == is_text).all() and prefixed.mean() < 1 / 2:
+            reason = (
+                "which may be a comment, as under IGNORE=C: drop such rows, or rename the subject"
+            )
+            cells.refuse(prefixed, first, reason)
     return skipped
 
 

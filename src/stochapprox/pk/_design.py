@@ -1,6 +1,8 @@
 """A model's predictions for one event table, with all that does not change prepared once."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from stochapprox.pk._records import MODELLED_DURATION, MODELLED_RATE, EventTable
 from stochapprox.pk._schedule import ACTION, DOSE_PARAMETERS, GIVEN, INFLOW, MAX_OVERLAP
 
 MAX_DOSES = 100_000  # of one subject, up to its last record
+_SOLVES_PER_THREAD = 32  # at least, or starting it would take longer
 Parameters = Mapping[str, Array]
 Predictor = Callable[[Parameters, Parameters], Array]
 
@@ -136,7 +139,9 @@ class Part:
         values = by_subject[name]
         return values[..., self.subjects[rows]] if np.ndim(values) else values
 
-    def solver(self, kernel: Callable[..., None], *own_arguments: Any) -> Predictor:
+    def solver(
+        self, kernel: Callable[..., None], *own_arguments: Any, threads: int = 1
+    ) -> Predictor:
         """`kernel` is `_closed_form.predict` or `_integration.predict`, which begin alike."""
         design, records, slots = self.design, self.records, self.design.slots
         columns = np.full(len(records), -1)
@@ -150,24 +155,31 @@ class Part:
                 for each in (by_subject, by_row)
             )
             subject_slots, row_slots, doses_vary = design.layout(tuple(by_subject), tuple(by_row))
-            result = np.empty((draws, len(self.rows)))
-            kernel(
-                result,
+            values = (
                 _stack(by_subject, draws, len(self.firsts)),
                 _stack(by_row, draws, len(records)),
-                subject_slots,
-                row_slots,
-                slots.defaults.copy(),
-                doses_vary,
-                records,
-                spans,
-                columns,
-                # Each call has its own scratch, so threads can share a predictor.
-                np.empty(design.most_actions, ACTION),
-                np.empty(most_records, GIVEN),
-                np.empty(slots.compartments, INFLOW),
-                *own_arguments,
             )
+            result = np.empty((draws, len(self.rows)))
+
+            def solve(own_draws: slice, own_spans: Array) -> None:
+                kernel(
+                    result[own_draws],
+                    *(np.ascontiguousarray(each[:, own_draws]) for each in values),
+                    subject_slots,
+                    row_slots,
+                    slots.defaults.copy(),
+                    doses_vary,
+                    records,
+                    own_spans,
+                    columns,
+                    # Each call has its own scratch, so threads can share a predictor.
+                    np.empty(design.most_actions, ACTION),
+                    np.empty(most_records, GIVEN),
+                    np.empty(slots.compartments, INFLOW),
+                    *own_arguments,
+                )
+
+            _in_threads(solve, draws, spans, min(threads, draws * len(spans) // _SOLVES_PER_THREAD))
             return result
 
         return predict
@@ -180,6 +192,22 @@ class Part:
         edges = np.r_[0, np.cumsum(predicted)][np.r_[firsts, len(predicted)]]
         spans = np.column_stack([np.arange(len(firsts)), firsts, stops, edges[:-1], edges[1:]])
         return np.ascontiguousarray(spans[stops > 0], np.int64)
+
+
+def _in_threads(
+    solve: Callable[[slice, Array], None], draws: int, spans: Array, count: int
+) -> None:
+    """Divide the draws among so many threads, or if those are few, the subjects."""
+    if count < 2:
+        return solve(slice(None), spans)
+    shares = [(slice(None), spans[each::count].copy()) for each in range(count)]
+    if draws >= len(spans):
+        edges = np.linspace(0, draws, count + 1).astype(int)
+        shares = [(slice(*pair), spans) for pair in pairwise(edges)]
+    with ThreadPoolExecutor(count) as pool:
+        for each in [pool.submit(solve, *share) for share in shares]:
+            each.result()
+    return None
 
 
 def _most_actions(events: EventTable) -> int:

@@ -49,9 +49,13 @@ def read_events(
 
     Examples
     --------
+    >>> from tempfile import TemporaryDirectory
     >>> from stochapprox import pk
-    >>> _ = Path("study.csv").write_text("Study 1\\n#ID TIME DOSE CONC=DV\\n1 0 100 .\\n1 2 . 4.1\\n")
-    >>> pk.read_events("study.csv", roles={"AMT": "DOSE"})
+    >>> lines = ["Study 1", "#ID TIME DOSE CONC=DV", "1 0 100 .", "1 2 . 4.1"]
+    >>> with TemporaryDirectory() as folder:
+    ...     path = Path(folder, "study.txt")
+    ...     _ = path.write_text("\\n".join(lines))
+    ...     print(pk.read_events(path, roles={"AMT": "DOSE"}))
       ID  TIME   DOSE  CONC   DV    AMT
     0  1     0  100.0   NaN  NaN  100.0
     1  1     2    NaN   4.1  4.1    NaN
@@ -116,7 +120,9 @@ def _header(lines: list[str], given: dict[str, str]) -> tuple[int, str, list[str
             # One name may be a word of a title, and a header has no numbers.
             if count > 1 and not any(map(_is_number, fields)) and (count, len(fields)) > most:
                 best, most = (index + 1, separator, _split(line, separator)), (count, len(fields))
-            elif not most[0] and len(fields) > max(most[1], 2) and all(map(_is_number, fields[1:3])):
+            elif (
+                not most[0] and len(fields) > max(most[1], 2) and all(map(_is_number, fields[1:3]))
+            ):
                 best, most = (index, separator, []), (0, len(fields))
     return best
 

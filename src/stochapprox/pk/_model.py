@@ -140,7 +140,7 @@ class DosingModel(ABC):
             if not self._outputs:  # a fit may give its one prediction several outcomes
                 part.outputs[:] = 0
             solve = self._solver(part)
-            return lambda *values: solve(*self._with_derived(*values, part))
+            return lambda by_subject, by_row: solve(*self._with_derived(by_subject, by_row, part))
 
         return DosingDesign(events, self._slots, solver)
 

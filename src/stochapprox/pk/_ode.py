@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numba
 import numpy as np
 
 from stochapprox._arguments import POSITIVE, Array, number
@@ -140,6 +141,7 @@ class ODE(DosingModel):
             equations.output.ctypes,
             equations.initial.ctypes,
             *_cyrk.interface(),
+            threads=numba.config.NUMBA_NUM_THREADS,
         )
 
     def _bounds(self, name: str) -> str:

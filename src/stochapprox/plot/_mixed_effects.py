@@ -204,7 +204,7 @@ def predictive_check(
 
 
 def _shares(levels: Array) -> list[_Line]:
-    def share_from(level: float, values: Array) -> Array:
+    def share_from(level: float, values: Array) -> Any:
         return (values >= level).sum(axis=0) / np.isfinite(values).sum(axis=0)
 
     return [
@@ -262,8 +262,11 @@ def _panels(
     rows = math.ceil(count / columns)
     figure = pyplot.figure(figsize=(width * columns, height * rows * groups), layout="constrained")
     panels = []
-    for place in figure.add_gridspec(groups):
-        grid = list(place.subgridspec(rows, columns).subplots(squeeze=False, **sharing).flat)
+    places = figure.add_gridspec(groups)
+    for group in range(groups):
+        grid = list(
+            places[group].subgridspec(rows, columns).subplots(squeeze=False, **sharing).flat
+        )
         for index in range(count, len(grid)):
             grid[index].remove()
             grid[index - columns].tick_params(labelbottom=True)  # now the lowest in its column

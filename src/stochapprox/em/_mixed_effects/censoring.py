@@ -46,6 +46,8 @@ def log_probabilities(outcome: Normal, ends: Array, prediction: Array, p: Parame
     mirrored = low > -high
     low, high = np.where(mirrored, -high, low), np.where(mirrored, -low, high)
     below_high = log_ndtr(high)
+    if (low == -np.inf).all():
+        return below_high
     return below_high + np.log(-np.expm1(log_ndtr(low) - below_high))
 
 

@@ -16,6 +16,7 @@ from stochapprox.em._mixed_effects.fitting.start import first_effects, starting_
 from stochapprox.em._mixed_effects.fitting.uncertainty import Uncertainty, uncertainty
 from stochapprox.em._mixed_effects.population import Population
 from stochapprox.em._mixed_effects.random_effects import by_level, stored_occasions
+from stochapprox.em._mixed_effects.sampling import search
 from stochapprox.em._mixed_effects.sampling.likelihood import likelihood
 from stochapprox.em._mixed_effects.sampling.sampler import Sampler
 from stochapprox.em._mixed_effects.structure import TO_LINK, Structure
@@ -28,7 +29,7 @@ _MAX_ERROR = 0.25  # in the reported value, which then rests on a few draws that
 _MAX_ERROR_PER_SUBJECT = 0.02  # or in a large study this, added in quadrature
 _MAX_SAMPLING_LOSS = 0.1  # all the estimates together may then be half a standard error off
 _NEGLIGIBLE_LOSS = 1e-3  # from setting a variance to zero: less than Newton's method resolves
-_HOPELESS_LOSS = 10  # from that, by the Hessian: too much to be worth a call of the model
+_HOPELESS_LOSS = 2  # from that, by the Hessian: too much to be worth a call of the model
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class _Run(NamedTuple):
     history: list[Array]
     log_likelihood: float  # as SAEM left it
     flipped: bool  # whether it is the mirror image of the start's side
+    second_peaks: Array | None = None  # each subject's probability in one
 
 
 def estimate(
@@ -61,8 +63,7 @@ def estimate(
         runs = _approaches(population, start, progress.update, rng)
 
         progress.set_description("Newton's method", refresh=False)
-        for each in runs:
-            _finish(each, max_iterations, progress.update)
+        runs = [_finished(each, max_iterations, progress.update) for each in runs]
         run = max(
             runs, key=lambda each: each.newton.latest.log_likelihood - _DECISIVE * each.flipped
         )
@@ -146,10 +147,10 @@ def _approaches(
     return [worse, better] if better.flipped and not worse.flipped else [better]
 
 
-def _finish(run: _Run, max_iterations: int, tick: Callable[[], object]) -> None:
+def _finished(run: _Run, max_iterations: int, tick: Callable[[], object]) -> _Run:
     """Newton's method, which goes on whenever a subject turns out to have another peak."""
     newton, sampler = run.newton, run.newton.sampler
-    sampler.locate()
+    shares = search.locate(sampler)
     searched_at = None
     while newton.iterations < max_iterations and not (newton.converged or newton.stuck):
         newton.iterate()
@@ -158,11 +159,13 @@ def _finish(run: _Run, max_iterations: int, tick: Callable[[], object]) -> None:
         reached = newton.latest.log_likelihood
         searched_at = reached if searched_at is None else searched_at
         if newton.converged and reached - searched_at > _FAR * newton.population.subjects:
-            newton.converged, searched_at = not sampler.search(), reached
+            changed, shares = search.take_in_other_peaks(sampler)
+            newton.converged, searched_at = not changed, reached
+    return run._replace(second_peaks=shares)
 
 
 def _doubts(run: _Run, checks: Uncertainty, precise: bool) -> list[str]:
-    population, shares = run.newton.population, run.newton.sampler.lesser_shares
+    population, shares = run.newton.population, run.second_peaks
     names, notes = np.array(population.structure.names), []
     if run.flipped:
         notes.append("Absorption and elimination have changed places since the start (flip-flop).")
@@ -174,7 +177,7 @@ def _doubts(run: _Run, checks: Uncertainty, precise: bool) -> list[str]:
         notes.append(f"Standard errors are unreliable, and left out, for {listed}.")
     if not precise:
         notes.append("Some subjects' posteriors are too far from normal to integrate precisely.")
-    if shares.max() > _NOTABLE_SECOND_MODES:
+    if shares is not None and shares.max() > _NOTABLE_SECOND_MODES:
         subject = population.study.table.labels[shares.argmax()]
         notes.append(
             f"Two sets of parameters fit subject {subject!r} about as well. The estimates count "

@@ -9,8 +9,10 @@ from stochapprox._arguments import Array
 from stochapprox.em._mixed_effects import censoring, random_effects
 from stochapprox.em._mixed_effects.outcomes import Normal, Parameters
 from stochapprox.em._mixed_effects.population import OutputRows, Population
+from stochapprox.em._mixed_effects.sampling import search
+from stochapprox.em._mixed_effects.sampling.draws import Draws
 from stochapprox.em._mixed_effects.sampling.proposals import PIECES
-from stochapprox.em._mixed_effects.sampling.sampler import Draws, Sampler
+from stochapprox.em._mixed_effects.sampling.sampler import Sampler
 
 _JUMPS = 8  # draws from the prior, at each climb
 _DRAWS_IN_ALL = 1 << 18
@@ -20,10 +22,12 @@ _MAX_DRAWS = 1 << 13  # for each subject
 def _posteriors(population: Population, vector: Array, rng: Generator) -> Iterator[Draws]:
     sampler = Sampler(population, vector, rng)
     with np.errstate(all="ignore"):
-        sampler.approach(_JUMPS)
-        sampler.locate()
+        search.approach(sampler, _JUMPS)
+        search.locate(sampler)
     count = min(_DRAWS_IN_ALL >> population.subjects.bit_length(), _MAX_DRAWS)
-    for draws in sampler.sample(np.maximum(sampler.counts, PIECES * sampler.frames_for(count // PIECES))):
+    for draws in sampler.sample(
+        np.maximum(sampler.frames, PIECES * sampler.frames_for(count // PIECES))
+    ):
         with np.errstate(all="ignore"):
             impossible = ~np.isfinite(draws.log_marginals)
         if impossible.any():
@@ -45,7 +49,7 @@ def means(population: Population, vector: Array) -> list[Array]:
         np.empty((len(each.subjects), each.dimension, 1)) for each in population.cohorts
     ]
     for draws in _quadrature(population, vector):
-        standardised[draws.batch.index][draws.batch.members] = (
+        standardised[draws.batch.number][draws.batch.members] = (
             draws.points @ draws.weights[..., None]
         )
     return random_effects.by_level(population, vector, standardised)
@@ -59,7 +63,7 @@ def summaries(population: Population, vector: Array, quantiles: Sequence[float])
         cohort = draws.batch.cohort
         effects = (cohort.prior(vector)[1] @ draws.points)[:, :count]
         weights = np.broadcast_to(draws.weights[:, None], effects.shape)
-        ends = (
+        ends: Array | list[Array] = (
             np.quantile(effects, quantiles, 2, weights=weights, method="inverted_cdf")
             if count
             else []

@@ -18,7 +18,7 @@ from stochapprox.em._mixed_effects import comparison, probe, review, saving
 from stochapprox.em._mixed_effects.covariates import Covariate, Term, terms_for
 from stochapprox.em._mixed_effects.estimation import estimate
 from stochapprox.em._mixed_effects.fitting.start import first_effects
-from stochapprox.em._mixed_effects.outcomes import Normal, Outcome
+from stochapprox.em._mixed_effects.outcomes import Outcome
 from stochapprox.em._mixed_effects.outputs import Choices, Outputs, error_names
 from stochapprox.em._mixed_effects.population import Population
 from stochapprox.em._mixed_effects.protocol import Function, Model, as_model
@@ -29,9 +29,7 @@ from stochapprox.em._mixed_effects.study import Columns, Study
 
 _RANGES = {"identity": "(-inf, inf)", "log": "(0, inf)", "logit": "(0, 1)"}
 _MAX_SUBJECTS = 1_000_000
-# A Hessian costs the square of these numbers.
-_MAX_ESTIMATES = 1000
-_MAX_RANDOM_EFFECTS = 64  # of one subject, with those of its occasions
+_MAX_ESTIMATES = 1000  # a Hessian costs the square of their number
 _SPREADS = ("var(", "sd(", "width(")  # how the names of variances and errors begin
 Names = str | Iterable[str]
 
@@ -302,14 +300,14 @@ class MixedEffects:
         for name in covariates:
             table.column(name)  # so that it is not taken for another role
         study = Study(model, table, columns, names, of_responses=True, numbered=outputs.numbered)
-        levels = [
+        levels: list[list[float]] = [
             np.unique(study.y[study.outputs == code]).tolist() if each._name == "ordinal" else []
             for code, each in enumerate(outputs.outcomes(names))
         ]
         outcomes = outputs.outcomes(names, levels)
         if trials is not None and "binomial" not in [each._name for each in outcomes]:
             raise ValueError('trials is only for outcome="binomial"')
-        _check_variation(study, outcomes)
+        review.check_variation(study, outcomes)
         study.read_trials(outcomes)
 
         terms = []
@@ -318,7 +316,7 @@ class MixedEffects:
             terms += terms_for(parameter, covariate, study.table, study.wanted, centred)
         structure = self._structure(terms, error_names(outcomes, names))
         self._check_declarations(structure)
-        _check_dimension(study, structure)
+        review.check_dimension(study, structure)
         start = self._start | self._held_coefficients(terms)
         population = Population(study, structure, outcomes)
         return review.read_responses(population, first_effects(structure, start)), start, levels
@@ -393,34 +391,6 @@ class MixedEffects:
 def _check_estimates(count: int) -> None:
     remedy = "use fewer parameters, covariates or correlations"
     check_limit("the number of estimates", count, _MAX_ESTIMATES, remedy)
-
-
-def _check_variation(study: Study, outcomes: Sequence[Outcome]) -> None:
-    table, y = study.table, study.columns.y
-    if len(table.labels) < 2:
-        raise ValueError(f"column {table.group!r} has one subject, and random effects need several")
-    for code, outcome in enumerate(outcomes):
-        own = study.y[study.outputs == code]
-        of = f" of {study.names[code]!r}" if len(outcomes) > 1 else ""
-        if not len(own):
-            raise ValueError(f"column {study.columns.output!r} has no observation{of}")
-        # A count can be constant and still inform, through its exposure or its trials.
-        if (isinstance(outcome, Normal) or outcome._name == "ordinal") and np.ptp(own) == 0:
-            raise ValueError(
-                f"column {y!r} has the same value in every row{of}, so no error to fit"
-            )
-    for column, units in zip(study.columns.occasions, study.units[1:], strict=True):
-        if len(units.subjects) == len(table.labels):
-            raise ValueError(
-                f"column {column!r} has one value for each subject, but occasions lie within subjects"
-            )
-
-
-def _check_dimension(study: Study, structure: Structure) -> None:
-    widths = np.bincount(structure.levels, minlength=len(study.units))
-    counts = widths @ [np.bincount(units.subjects) for units in study.units]
-    what = f"the number of random effects of subject {study.table.labels[counts.argmax()]!r}"
-    check_limit(what, counts.max(), _MAX_RANDOM_EFFECTS, "join some occasions, or vary less")
 
 
 def _names_of(outcomes: Sequence[Outcome]) -> str | list[str]:

@@ -24,7 +24,8 @@ def normalised_errors(study: Study, observed: Array, simulated: Array, rng: Gene
             if len(own) < _STUDIES_PER_ROW * len(rows):
                 raise ValueError(
                     f"subject {subject!r} has {len(rows)} observations, which need at least "
-                    f"{_STUDIES_PER_ROW * len(rows)} simulated studies, not {len(own)}: raise studies"
+                    f"{_STUDIES_PER_ROW * len(rows)} simulated studies, not {len(own)}: raise "
+                    "studies"
                 )
             # The observation counts as one more study, which leaves its rank exactly uniform.
             together = _without_ties(np.vstack([observed[rows], own]), rng)

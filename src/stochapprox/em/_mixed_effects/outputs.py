@@ -3,9 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from stochapprox._arguments import Array
 from stochapprox._tables import cells
 from stochapprox._tables.labels import Label, coded, label
 from stochapprox._tables.table import Table
@@ -58,13 +55,15 @@ class Outputs:
             )
         return names
 
-    def outcomes(self, names: Sequence[Label], levels: Sequence[Array] = ()) -> list[Outcome]:
-        """`levels` has, for each output, the values that its responses take."""
-        choices = [self._choices] * max(len(names), 1)
+    def outcomes(
+        self, names: Sequence[Label], levels: Sequence[Sequence[float]] = ()
+    ) -> list[Outcome]:
+        """`levels` has, for each ordinal output, the values that its responses take."""
+        choices: list[Any] = [self._choices] * max(len(names), 1)
         if isinstance(self._choices, Mapping):
             choices = [self._choices[name] for name in names]
-        levels = levels or [np.zeros(0)] * len(choices)
-        return [as_outcome(*pair) for pair in zip(choices, levels, strict=True)]  # type: ignore[arg-type]
+        levels = levels or [()] * len(choices)
+        return [as_outcome(*pair) for pair in zip(choices, levels, strict=True)]
 
 
 def error_names(outcomes: Sequence[Outcome], names: Sequence[Label]) -> list[str]:

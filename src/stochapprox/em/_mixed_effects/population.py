@@ -58,7 +58,7 @@ class Population:
             design[abs(design) < _ROUNDING * sizes] = 0
             self.unit_designs.append(means)
         self.direct_design = design
-        self.is_direct = design.any(axis=1)
+        self.is_direct = np.array(design.any(axis=1))
         at_firsts = design[:, study.table.firsts]
         self.by_row = (design != at_firsts[:, study.table.subjects]).any(axis=1)
 
@@ -126,7 +126,7 @@ class Cohort:
             for occasion in range(count)
             for variate in np.flatnonzero(structure.levels == level)
         ]
-        self.variates, self.occasions = np.transpose(pairs)
+        self.variates, self.occasions = np.array(pairs).T
         self.dimension = len(pairs)
         self.levels = structure.levels[self.variates]
         first_units = np.array([np.searchsorted(each.subjects, subjects) for each in study.units])

@@ -203,7 +203,9 @@ class Predictions:
     def _sources(self, labels: list[Label], given: Any) -> list[random_effects.Source]:
         """Of random effects. A later one has the last word."""
         estimate = self._record.estimate
-        sources = [(self._record.labels, estimate.random_effects, estimate.occasion_effects)]
+        sources: list[random_effects.Source] = [
+            (self._record.labels, estimate.random_effects, estimate.occasion_effects)
+        ]
         if given is not None:
             population = self._on_responses(given)
             study = population.study

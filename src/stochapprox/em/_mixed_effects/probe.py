@@ -1,4 +1,4 @@
-"""A model's answers on invented rows, by which a saved fit knows the functions that it was made with.
+"""A model's answers on invented rows, by which a saved fit knows its own functions.
 
 Answers, unlike source or bytecode, survive a new comment or a new version of Python, and do change
 with a global value or a helper that a function uses.

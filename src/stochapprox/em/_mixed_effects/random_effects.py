@@ -64,7 +64,7 @@ def fill_in_subjects(
 
 
 def fill_in(levels: list[Array], study: Study, source: Source) -> None:
-    """Set the effects of those of the study's subjects that the source has, and of their occasions."""
+    """Set the effects of the study's subjects that the source has, and of their occasions."""
     labels, between_subjects, occasions = source
     places = fill_in_subjects(levels[0], study.table.labels, labels, between_subjects)
     for values, units, stored in zip(levels[1:], study.units[1:], occasions, strict=True):

@@ -1,20 +1,53 @@
-"""Columns that a fit would pass over, and rows that are often coded otherwise than meant.
+"""Checks of a study: for columns that a fit would pass over, and rows that may be coded amiss.
 
 What would make the result wrong is refused. What is the modeller's choice gets a note.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from stochapprox._arguments import Array
+from stochapprox._limits import check_limit
 from stochapprox._tables import cells, roles
 from stochapprox._tables.table import Table
 from stochapprox.em._mixed_effects.fitting.start import first_effects, typical
-from stochapprox.em._mixed_effects.outcomes import Normal
+from stochapprox.em._mixed_effects.outcomes import Normal, Outcome
 from stochapprox.em._mixed_effects.population import Population
+from stochapprox.em._mixed_effects.structure import Structure
 from stochapprox.em._mixed_effects.study import Study
 
+_MAX_RANDOM_EFFECTS = 64  # of one subject. Its peak costs the square of their number
 _OTHER_UNITS = 30  # times the median subject's responses, each beside its own typical predictions
+
+
+def check_variation(study: Study, outcomes: Sequence[Outcome]) -> None:
+    table, y = study.table, study.columns.y
+    if len(table.labels) < 2:
+        raise ValueError(f"column {table.group!r} has one subject, and random effects need several")
+    for code, outcome in enumerate(outcomes):
+        own = study.y[study.outputs == code]
+        of = f" of {study.names[code]!r}" if len(outcomes) > 1 else ""
+        if not len(own):
+            raise ValueError(f"column {study.columns.output!r} has no observation{of}")
+        # A count can be constant and still inform, through its exposure or its trials.
+        if (isinstance(outcome, Normal) or outcome._name == "ordinal") and np.ptp(own) == 0:
+            raise ValueError(
+                f"column {y!r} has the same value in every row{of}, so no error to fit"
+            )
+    for column, units in zip(study.columns.occasions, study.units[1:], strict=True):
+        if len(units.subjects) == len(table.labels):
+            raise ValueError(
+                f"column {column!r} has one value for each subject, so it has no occasions"
+            )
+
+
+def check_dimension(study: Study, structure: Structure) -> None:
+    widths = np.bincount(structure.levels, minlength=len(study.units))
+    counts = widths @ [np.bincount(units.subjects) for units in study.units]
+    what = f"the number of random effects of subject {study.table.labels[counts.argmax()]!r}"
+    check_limit(what, counts.max(), _MAX_RANDOM_EFFECTS, "join some occasions, or vary less")
 
 
 def read_responses(population: Population, effects: Array) -> Population:

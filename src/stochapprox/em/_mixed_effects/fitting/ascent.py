@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stochapprox._arguments import Array
-from stochapprox.em._mixed_effects.sampling.sampler import Draws
+from stochapprox.em._mixed_effects.sampling.draws import Draws
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 FLAT = 1e-9  # an eigenvalue below this is zero, to the differences' precision
@@ -49,7 +49,7 @@ def objective(sample: Sequence[Draws], transports: Sequence[Transport]) -> Calla
         total = 0.0
         try:
             for draws in sample:
-                moved = draws.moved(transports[draws.batch.index], vector)
+                moved = draws.moved(transports[draws.batch.number], vector)
                 possible = np.isfinite(draws.log_marginals)
                 total += (moved.log_marginals - draws.log_marginals)[possible].sum()
         except np.linalg.LinAlgError:  # at a variance of 0, where the data pin the subjects

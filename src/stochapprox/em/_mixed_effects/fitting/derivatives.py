@@ -25,7 +25,7 @@ import numpy as np
 from stochapprox._arguments import Array
 from stochapprox.em._mixed_effects.differences import gradient_and_hessian, stencil
 from stochapprox.em._mixed_effects.population import Cohort
-from stochapprox.em._mixed_effects.sampling.sampler import Draws
+from stochapprox.em._mixed_effects.sampling.draws import Draws
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 _NO_WEIGHT = 1e-14  # a draw below this may have derivatives that overflow

@@ -14,6 +14,7 @@ from stochapprox._arguments import Array
 from stochapprox.em._mixed_effects.fitting.ascent import Quadratic, ascended, objective
 from stochapprox.em._mixed_effects.fitting.derivatives import derivatives
 from stochapprox.em._mixed_effects.fitting.scales import Resolutions, entry_scales, resolutions
+from stochapprox.em._mixed_effects.sampling.draws import Draws
 from stochapprox.em._mixed_effects.sampling.sampler import Sampler
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
@@ -60,28 +61,27 @@ class Newton:
 
     def transports(self, least_information: float = _MIN_INFORMATION) -> list[Transport]:
         sampler, transports = self.sampler, []
-        for index, cohort in enumerate(sampler.cohorts):
-            precisions, directions = np.linalg.eigh(sampler.precision(index))
+        for cohort, proposals in zip(sampler.cohorts, sampler.proposals, strict=True):
+            precisions, directions = np.linalg.eigh(proposals.precision)
             pinned = directions[:, precisions > 1 + least_information]
-            transports.append(
-                Transport(cohort, sampler.vector, pinned, self.seen.latent[cohort.variates])
-            )
+            seen = self.seen.latent[cohort.variates]
+            transports.append(Transport(cohort, sampler.vector, pinned, seen))
         return transports
 
     def measure(self) -> Measurement:
         """It also fits the proposals to its draws."""
         sampler, population, free = self.sampler, self.population, self.free
         sampler.settle()
-        centres = list(map(sampler.centres, range(len(sampler.cohorts))))
-        self.seen = resolutions(population, sampler.vector, centres, self.seen)
+        self.seen = resolutions(population, sampler.vector, sampler.centres, self.seen)
         transports = self.transports()
         steps = _STEP * self.seen.direct / np.sqrt(population.subjects)
         scores = np.empty((2, population.subjects, len(free)))
         informations = np.zeros((2, len(free), len(free)))
-        sample, values = [], np.empty((2, population.subjects))
+        sample: list[Draws] = []
+        values = np.empty((2, population.subjects))
         for pair in zip(sampler.sample(), sampler.sample(), strict=True):
             for half, (draws, width) in enumerate(zip(pair, (1, _WIDER), strict=True)):
-                transport = transports[draws.batch.index]
+                transport = transports[draws.batch.number]
                 own = derivatives(draws, transport, width * steps, width * _LOOSE_STEP)
                 scores[half, draws.batch.cohort.subjects] = own.scores
                 values[half, draws.batch.cohort.subjects] = draws.log_marginals - draws.log_control
@@ -90,16 +90,19 @@ class Newton:
             sample += pair
         scores, informations = scores[..., free], informations[:, free][..., free]
         scales = entry_scales(population, sampler.vector, self.seen)[free]
-        model = Quadratic(informations.mean(axis=0), scales, (informations[0] - informations[1]) / 2)
+        model = Quadratic(
+            informations.mean(axis=0), scales, (informations[0] - informations[1]) / 2
+        )
         both = objective(sample, transports)
         # After a long move, few draws count, and the gain mostly comes out too low. If the move is
-        # one that the data do not see, draws that keep their η still count.
-        loose = objective(sample, self.transports(least_information=np.inf))
+        # one that the data do not see, draws that keep their η still count, in both samples.
+        loose = self.transports(least_information=np.inf)
+        halves = [objective(sample[half::2], loose) for half in range(2)]
         return Measurement(
             vector=sampler.vector,
             transports=transports,
             gain=lambda vector: both(vector) / 2,
-            far_gain=lambda vector: max(both(vector), loose(vector)) / 2,
+            far_gain=lambda vector: max(both(vector) / 2, min(each(vector) for each in halves)),
             log_likelihood=values.sum() / 2,
             gradient=scores.sum(axis=(0, 1)) / 2,
             model=model,
@@ -129,7 +132,7 @@ class Newton:
             vector, gained = ascended(latest.gain, vector, self.free, model, latest.gradient)
         sampler.move(latest.transports, vector, reweight=True)
         if gained > _READAPTING_GAIN * self.population.subjects:
-            sampler.settle(everyone=True)
+            sampler.unsettle()
 
         needed, wanted = _NEEDED_LOSS * self.free.sum(), _WANTED_LOSS * self.free.sum()
         in_noise = max(gained, promised / 10) < 3 * tolerance
@@ -137,9 +140,3 @@ class Newton:
         refined = too_noisy and sampler.refine(latest.losses, needed / 2, wanted / 2)
         self.converged = max(gained, promised / 10) < tolerance and not refined
         self.stuck = not (self.converged or refined or gained > 0)
-        import os
-
-        if os.environ.get("DBG"):
-            print(
-                f"  N{self.iterations} ll {latest.log_likelihood:.3f} prom {promised:.2g} gained {gained:.2g} loss {loss:.2g} eig {model.eigenvalues[:1]} loose {[t.loose.shape[1] for t in latest.transports]} draws {sampler.counts.mean():.0f}/{sampler.counts.max()} mix {sum(p.is_mixture.sum() for p in sampler.proposals)}"
-            )

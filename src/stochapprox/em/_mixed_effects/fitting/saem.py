@@ -22,7 +22,9 @@ from stochapprox.em._mixed_effects.fitting.ascent import Quadratic, ascended, ob
 from stochapprox.em._mixed_effects.fitting.derivatives import derivatives
 from stochapprox.em._mixed_effects.fitting.scales import Resolutions, entry_scales, resolutions
 from stochapprox.em._mixed_effects.fitting.start import OUT_OF_REACH
-from stochapprox.em._mixed_effects.sampling.sampler import Draws, Sampler
+from stochapprox.em._mixed_effects.sampling import search
+from stochapprox.em._mixed_effects.sampling.draws import Draws
+from stochapprox.em._mixed_effects.sampling.sampler import Sampler
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 _DRAWS = 16  # of each subject, from which
@@ -31,10 +33,10 @@ _JUMPS = 2  # draws from the prior at each step, which free a subject from a fal
 _STEP = 0.03  # of the finite differences, in resolutions
 
 # Simulated annealing: while the spreads stay wide, subjects can find their way from a poor start.
-_VARIANCE_COOLING = 0.8  # the least part of a variance that an iteration keeps
-_ERROR_CHANGES = (0.75, 1.5)  # the limits on the factor by which it changes an error
+_VARIANCE_COOLING = 0.75  # the least part of a variance that an iteration keeps
+_ERROR_CHANGES = (0.7, 1.5)  # the limits on the factor by which it changes an error
 
-_ROUND = 5  # iterations
+_ROUND = 4  # iterations
 _MAX_ROUNDS = 40  # after these, Newton's method takes over anyway
 _MIN_RISE = 2  # in log-likelihood over a round, for another one,
 _MIN_RISE_PER_SUBJECT = 0.1  # and this much more, as the log-likelihood is a sum over subjects
@@ -57,20 +59,22 @@ class Saem(OracleState):
     def run(self, rng: Generator) -> None:
         """Steps of size 1 until the log-likelihood stops rising, then a few that average."""
         sampler, x = self.sampler, self.sampler.vector
-        sampler.narrow(self.seen.latent)
-        sampler.approach(_JUMPS)
+        # A first climb must not look further than the data can see.
+        for cohort, proposals in zip(sampler.cohorts, sampler.proposals, strict=True):
+            deviations = cohort.prior(x)[1].diagonal()
+            proposals.factors *= np.minimum(self.seen.latent[cohort.variates] / deviations, 1)
+        search.approach(sampler, _JUMPS)
         least_rise = _MIN_RISE + _MIN_RISE_PER_SUBJECT * self.population.subjects
+        freed, reached = True, -math.inf
         for _ in range(_MAX_ROUNDS):
-            centres = list(map(sampler.centres, range(len(sampler.cohorts))))
-            self.seen = resolutions(self.population, sampler.vector, centres, self.seen)
+            self.seen = resolutions(self.population, sampler.vector, sampler.centres, self.seen)
             x = iterate(self, x, _ROUND, Constant(1.0), rng, OUT_OF_REACH)
-            latest = np.reshape(self.log_likelihoods[-2 * _ROUND :], (-1, _ROUND)).mean(axis=1)
-            if len(latest) == 2 and latest[1] - latest[0] < least_rise:
+            previous, reached = reached, float(np.mean(self.log_likelihoods[-2:]))
+            if reached - previous < least_rise:
                 break
-            sampler.restart()
-        sampler.move(
-            self._transports, iterate(self, x, _AVERAGED, Polynomial(1.0), rng, OUT_OF_REACH)
-        )
+            freed = freed and search.restart(sampler)
+        x = iterate(self, x, _AVERAGED, Polynomial(1.0), rng, OUT_OF_REACH)
+        sampler.move(self._transports, x)
 
     def _holding_latent(self) -> list[Transport]:
         return [
@@ -84,7 +88,7 @@ class Saem(OracleState):
         """M(φ) − θ."""
         sampler, subjects = self.sampler, self.population.subjects
         sampler.move(self._transports, x[0].copy())
-        sampler.climb(_JUMPS)
+        search.climb(sampler, _JUMPS)
         self._transports = self._holding_latent()
         kept = int(np.clip(math.ceil(_SIMULATED_IN_ALL / subjects), 2, _DRAWS))
         simulated, total = [], 0.0
@@ -93,8 +97,6 @@ class Saem(OracleState):
             simulated.append(draws.resampled(kept, rng))
         self.log_likelihoods.append(total)
         self.note_iteration(sampler.vector)
-        import os
-        if os.environ.get("DBS"): print(f"{total:.1f}", np.round(self.structure.natural(self.structure.reported(self.population.stored(sampler.vector)))[[":" not in n and "cov" not in n for n in self.structure.names]],3))
 
         improved = self._with_improved_effects_and_errors(simulated)
         effects, _, errors = self.structure.split(improved)
@@ -104,10 +106,10 @@ class Saem(OracleState):
     def _with_improved_effects_and_errors(self, simulated: Sequence[Draws]) -> Array:
         structure, vector = self.structure, self.sampler.vector
         parts = [
-            derivatives(each, self._transports[each.batch.index], _STEP * self.seen.direct, _STEP)
+            derivatives(each, self._transports[each.batch.number], _STEP * self.seen.direct, _STEP)
             for each in simulated
         ]
-        gradient = sum(each.scores.sum(axis=0) for each in parts)
+        gradient = np.vstack([each.scores for each in parts]).sum(axis=0)
         information = np.sum([each.complete for each in parts], axis=0)
         places = np.arange(len(vector))
         effects = structure.free & (places < structure.effects)

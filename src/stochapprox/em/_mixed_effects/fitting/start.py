@@ -49,7 +49,9 @@ def starting_point(
     structure = population.structure
     population.shear = np.zeros_like(population.shear)
     errors = _first_errors(population, effects, start)
-    vector = structure.join(effects, 0.0 * structure.correlated, _widened(population, effects, errors))
+    vector = structure.join(
+        effects, 0.0 * structure.correlated, _widened(population, effects, errors)
+    )
 
     # A first deviation is the move that a single row can see. A log or a logit has no units: 1.
     has_units = np.array([link == "identity" for link in structure.links.values()])

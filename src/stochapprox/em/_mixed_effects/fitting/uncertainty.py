@@ -10,7 +10,7 @@ from stochapprox.em._mixed_effects.fitting.newton import RIDGE_EIGENVALUE, Measu
 
 # The largest gap between the standard errors of two samples. Those of both together are reported,
 # and are within about half of it.
-_WANTED_GAP, _NEEDED_GAP, _TOLERABLE_GAP = 0.02, 0.1, 0.15
+_WANTED_GAP, _NEEDED_GAP, _TOLERABLE_GAP = 0.02, 0.12, 0.15
 _MAX_ROUNDS = 4
 
 _DOUBTFUL_EIGENVALUE = 1e-3  # below this, the standard error is checked by moving that far
@@ -35,7 +35,7 @@ def uncertainty(newton: Newton, wanted: Array) -> Uncertainty:
     informations, draws = [], []  # of each round
     while True:
         informations.append(latest.informations)
-        draws.append(sampler.counts.sum())
+        draws.append(sampler.frames.sum())
         halves = np.average(informations, axis=0, weights=draws)
         model = Quadratic(halves.mean(axis=0), latest.model.scales, halves[0] - halves[1])
         jacobian, noise = _jacobian(newton, latest.vector, model.units), model.noise
@@ -61,15 +61,13 @@ def uncertainty(newton: Newton, wanted: Array) -> Uncertainty:
         gaps = np.nan_to_num(gaps, nan=1)
         agree = gaps.max() < sampler.target(_NEEDED_GAP, _WANTED_GAP)
         in_noise = (flat & (noise > _DOUBTFUL_EIGENVALUE)).any()
-        import os
-
-        if os.environ.get("DBG"):
-            print("  U", gaps.max(), flat.sum(), in_noise, sampler.counts.mean())
         more = newton.converged and len(draws) < _MAX_ROUNDS and (in_noise or not agree)
         half = latest.losses.sum() / 2
         if not (more and sampler.refine(latest.losses, half, half)):
             at_saddle = bool((model.eigenvalues < -RIDGE_EIGENVALUE - noise).any())
-            return Uncertainty(standard_errors, undetermined & wanted, gaps > _TOLERABLE_GAP, at_saddle)
+            return Uncertainty(
+                standard_errors, undetermined & wanted, gaps > _TOLERABLE_GAP, at_saddle
+            )
         latest = newton.latest = newton.measure()
 
 
@@ -110,7 +108,7 @@ def _unbounded(newton: Newton, latest: Measurement, standard_errors: Array) -> A
     point = latest.vector[newton.free]
     is_effect = np.flatnonzero(newton.free) < newton.population.structure.effects
     unbounded = np.zeros(len(point), bool)
-    for index in np.flatnonzero(standard_errors > latest.model.scales / 3):
+    for index in np.flatnonzero(standard_errors > latest.model.scales / 2):
         move = np.zeros(len(point))
         move[index] = np.copysign(standard_errors[index], point[index])
         # A spread has the same likelihood on the other side of zero, so it only moves outwards.

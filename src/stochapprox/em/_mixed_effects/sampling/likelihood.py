@@ -27,20 +27,21 @@ def likelihood(sampler: Sampler, variances: Array) -> Likelihood:
 
     They choose the number of draws. If these draws chose it themselves, the lucky ones would stay.
     """
-    subjects = len(sampler.counts)
+    subjects = len(sampler.frames)
     needed = max(_NEEDED_ERROR**2, _NEEDED_ERROR_PER_SUBJECT**2 * subjects)
+    targets = _REPEATS * needed, _REPEATS * _WANTED_ERROR**2
+    sampler.refine(variances, *targets)
     for _ in range(_MAX_ROUNDS):
-        sampler.refine(variances, _REPEATS * needed, _REPEATS * _WANTED_ERROR**2)
         sampler.settle()
         value, variances, means = _from_repeats(sampler)
         # A draw in a tail that no earlier one saw shows where a proposal must grow.
-        if variances.sum() / _REPEATS < _SURPRISE * needed:
+        if variances.sum() < _SURPRISE * targets[0] or not sampler.refine(variances, *targets):
             break
     return Likelihood(value, float(np.sqrt(variances.sum() / _REPEATS)), means)
 
 
 def _from_repeats(sampler: Sampler) -> tuple[float, Array, list[Array]]:
-    value, variances = 0.0, np.empty(len(sampler.counts))
+    value, variances = 0.0, np.empty(len(sampler.frames))
     means = [np.empty((len(each.subjects), each.dimension, 1)) for each in sampler.cohorts]
     for repeats in zip(*(sampler.sample() for _ in range(_REPEATS)), strict=True):
         batch = repeats[0].batch
@@ -51,7 +52,7 @@ def _from_repeats(sampler: Sampler) -> tuple[float, Array, list[Array]]:
         # By the delta method, a logarithm's error is the relative error of its argument.
         variances[batch.cohort.subjects] = (ratios - control_ratios).var(axis=0, ddof=1)
         own = [each.points @ each.weights[..., None] for each in repeats]
-        means[batch.index][batch.members] = np.mean(own * ratios[..., None, None], axis=0)
+        means[batch.number][batch.members] = np.mean(own * ratios[..., None, None], axis=0)
         sampler.learn(*repeats)
     return float(value), variances, means
 

@@ -47,7 +47,9 @@ def log_density(points: Array) -> Array:
     return _log_density(radii, logits, dimension)
 
 
-def drawn(sets: tuple[int, ...], dimension: int, frames: int, rng: Generator) -> tuple[Array, Array]:
+def drawn(
+    sets: tuple[int, ...], dimension: int, frames: int, rng: Generator
+) -> tuple[Array, Array]:
     """So many independent sets of points, and their log densities."""
     centre, scale, _ = _radial_law(dimension)
     shares = (np.arange(frames) + rng.uniform(_EDGE, 1 - _EDGE, (*sets, 1))) / frames

@@ -19,7 +19,7 @@ LOCAL_PIECES = 6
 PIECES = LOCAL_PIECES + 2
 _FIRST_WIDTH = 0.7  # of a local piece, in units of the single one
 _EM_STEPS = 2
-_POWER = 0.6
+_POWER = 0.6  # of the posterior, to which the local pieces are fitted
 
 
 class Proposals:
@@ -64,18 +64,27 @@ class Proposals:
     def _mixture_density(self, members: Array, points: Array) -> Array:
         return nodes.log_sum_exp(_log_densities(*self._pieces(members), points), 1) - np.log(PIECES)
 
-    def split(self, members: Array, rng: Generator) -> None:
-        """Give these a mixture, if they have none."""
-        new = members[~self.is_mixture[members]]
-        means, factors = self.means[new, :1], self.factors[new, :1]
-        offsets = rng.standard_normal(self.means[new, 1:].shape) / np.sqrt(self.dimension)
-        self.means[new, 1:] = means + factors @ offsets
-        self.factors[new, 1:] = _FIRST_WIDTH * factors
-        self.is_mixture[new] = True
+    @property
+    def precision(self) -> Array:
+        """The mean over the subjects of η's posterior precision, whose prior one is I."""
+        whiteners = np.linalg.inv(self.factors[:, 0])
+        return (whiteners.mT @ whiteners).mean(axis=0)
 
-    def cover(self, members: Array, means: Array, factors: Array, rng: Generator) -> None:
+    def replace(self, members: Array, means: Array, factors: Array) -> None:
+        """By single pieces."""
+        self.means[members, 0], self.factors[members, 0] = means, factors
+        self.is_mixture[members] = False
+
+    def split(self, members: Array, rng: Generator) -> None:
+        """Scatter local pieces over the single one."""
+        means, factors = self.means[members, :1], self.factors[members, :1]
+        offsets = rng.standard_normal(self.means[members, 1:].shape) / np.sqrt(self.dimension)
+        self.means[members, 1:] = means + factors @ offsets
+        self.factors[members, 1:] = _FIRST_WIDTH * factors
+        self.is_mixture[members] = True
+
+    def cover(self, members: Array, means: Array, factors: Array) -> None:
         """Put two local pieces on another peak. Those on earlier peaks move up, and so are kept."""
-        self.split(members, rng)
         for own, given in ((self.means, means), (self.factors, factors)):
             own[members, 1:] = np.roll(own[members, 1:], -2, axis=1)
             own[members, -2:] = given[:, None]
@@ -98,18 +107,20 @@ class Proposals:
         self.factors[pieces] = factors = axes / np.sqrt(abs(sizes))[:, None]
         self.means[pieces] = factors @ (factors.mT @ pull)
 
-    def refit(self, members: Array, points: Array, weights: Array, log_joints: Array) -> None:
+    def refit(self, members: Array, points: Array, log_weights: Array, log_joints: Array) -> None:
         """To the posteriors that these draws and their normalised weights stand for.
 
         The local pieces are fitted to a power of the posterior, which takes them into its tails.
         """
         single = members, slice(0, 1)
         self.means[single], self.factors[single] = _matched(
-            self.means[single], self.factors[single], points, weights[:, None]
+            self.means[single], self.factors[single], points, np.exp(log_weights)[:, None]
         )
         if self.is_mixture[members[0]]:
             local = members, slice(1, None)
-            flattened = np.where(weights > 0, np.log(weights) + (_POWER - 1) * log_joints, -np.inf)
+            flattened = np.where(
+                log_joints > -np.inf, log_weights + (_POWER - 1) * log_joints, -np.inf
+            )
             weights = np.exp(flattened - flattened.max(axis=1, keepdims=True))
             for _ in range(_EM_STEPS):
                 means, factors = self.means[local], self.factors[local]
