@@ -14,7 +14,7 @@ from stochapprox.em import MixedEffects
 from stochapprox.em._mixed_effects.fitting.derivatives import derivatives, direct_inputs
 from stochapprox.em._mixed_effects.sampling import nodes, search
 from stochapprox.em._mixed_effects.sampling.likelihood import likelihood
-from stochapprox.em._mixed_effects.sampling.sampler import Sampler
+from stochapprox.em._mixed_effects.sampling.sampler import PosteriorSampler
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 TIMES = np.linspace(0.5, 4, 12)
@@ -83,7 +83,7 @@ def with_a_stray(place, seed):
         own = stats.norm.logpdf(responses, wave(*np.exp(grid)[..., None], TIMES), ERROR).sum(axis=2)
         exact.append(logsumexp(own + stats.norm.logpdf(grid, 0, SPREAD).sum(axis=0), b=cell**2))
 
-    sampler = Sampler(population_of(model, table(y, t=TIMES), "y", "id"), VECTOR, rng)
+    sampler = PosteriorSampler(population_of(model, table(y, t=TIMES), "y", "id"), VECTOR, rng)
     latent[:, 0] = place(latent[:, 0])
     (proposals,) = sampler.proposals
     proposals.means[:, 0, :, 0] = latent.T / SPREAD
@@ -152,7 +152,7 @@ def test_derivatives_match_differences_of_a_grid_however_the_draws_follow(pinned
         for b in moves
     ]
 
-    sampler = Sampler(population, vector, rng)
+    sampler = PosteriorSampler(population, vector, rng)
     search.locate(sampler)
     (cohort,) = population.cohorts
     directions = np.array([[0.8, -0.6], [0.6, 0.8]])[:, :pinned]

@@ -18,7 +18,7 @@ from stochapprox.em._mixed_effects.population import Population
 from stochapprox.em._mixed_effects.random_effects import by_level, stored_occasions
 from stochapprox.em._mixed_effects.sampling import search
 from stochapprox.em._mixed_effects.sampling.likelihood import likelihood
-from stochapprox.em._mixed_effects.sampling.sampler import Sampler
+from stochapprox.em._mixed_effects.sampling.sampler import PosteriorSampler
 from stochapprox.em._mixed_effects.structure import TO_LINK, Structure
 
 _NOTABLE_SECOND_MODES = 0.1  # of a subject's probability
@@ -46,7 +46,7 @@ class Estimate:
     occasion_effects: Sequence[dict[str, Any]] = ()  # see `random_effects`
 
 
-class _Run(NamedTuple):
+class _Attempt(NamedTuple):
     newton: Newton
     history: list[Array]
     log_likelihood: float  # as SAEM left it
@@ -109,14 +109,14 @@ def estimate(
 
 def _approaches(
     population: Population, start: dict[str, float], tick: Callable[[], object], rng: Generator
-) -> list[_Run]:
+) -> list[_Attempt]:
     """The runs of SAEM that are worth finishing.
 
     If another set of parameters gives the same typical curve, SAEM also starts from that.
     """
     structure, model = population.structure, population.study.model
 
-    def run_from(effects: Array) -> tuple[_Run, dict[str, float]]:
+    def run_from(effects: Array) -> tuple[_Attempt, dict[str, float]]:
         own, history = copy(population), []
         vars(own).pop("cohorts", None)  # each run has its own shear
 
@@ -125,13 +125,13 @@ def _approaches(
             tick()
 
         vector, seen = starting_point(own, effects, start)
-        saem = Saem(Sampler(own, vector, rng), seen, note_iteration)
+        saem = Saem(PosteriorSampler(own, vector, rng), seen, note_iteration)
         saem.run(rng)
         reached = structure.natural(structure.reported(own.stored(saem.sampler.vector)))
         values = dict(zip(structure.links, reached, strict=False))
         flipped = bool(model._mirror_image(values)) and model._side(values) != model._side(start)
         merit = float(np.mean(saem.log_likelihoods[-3:]))
-        return _Run(Newton(saem.sampler, saem.seen), history, merit, flipped), values
+        return _Attempt(Newton(saem.sampler, saem.seen), history, merit, flipped), values
 
     first, values = run_from(first_effects(structure, start))
     mirror = model._mirror_image(values)
@@ -147,7 +147,7 @@ def _approaches(
     return [worse, better] if better.flipped and not worse.flipped else [better]
 
 
-def _finished(run: _Run, max_iterations: int, tick: Callable[[], object]) -> _Run:
+def _finished(run: _Attempt, max_iterations: int, tick: Callable[[], object]) -> _Attempt:
     """Newton's method, which goes on whenever a subject turns out to have another peak."""
     newton, sampler = run.newton, run.newton.sampler
     shares = search.locate(sampler)
@@ -164,7 +164,7 @@ def _finished(run: _Run, max_iterations: int, tick: Callable[[], object]) -> _Ru
     return run._replace(second_peaks=shares)
 
 
-def _doubts(run: _Run, checks: Uncertainty, precise: bool) -> list[str]:
+def _doubts(run: _Attempt, checks: Uncertainty, precise: bool) -> list[str]:
     population, shares = run.newton.population, run.second_peaks
     names, notes = np.array(population.structure.names), []
     if run.flipped:

@@ -12,7 +12,7 @@ from stochapprox.em._mixed_effects.population import OutputRows, Population
 from stochapprox.em._mixed_effects.sampling import search
 from stochapprox.em._mixed_effects.sampling.draws import Draws
 from stochapprox.em._mixed_effects.sampling.proposals import PIECES
-from stochapprox.em._mixed_effects.sampling.sampler import Sampler
+from stochapprox.em._mixed_effects.sampling.sampler import PosteriorSampler
 
 _JUMPS = 8  # draws from the prior, at each climb
 _DRAWS_IN_ALL = 1 << 18
@@ -20,7 +20,7 @@ _MAX_DRAWS = 1 << 13  # for each subject
 
 
 def _posteriors(population: Population, vector: Array, rng: Generator) -> Iterator[Draws]:
-    sampler = Sampler(population, vector, rng)
+    sampler = PosteriorSampler(population, vector, rng)
     with np.errstate(all="ignore"):
         search.approach(sampler, _JUMPS)
         search.locate(sampler)

@@ -15,7 +15,7 @@ from stochapprox.em._mixed_effects.fitting.ascent import Quadratic, ascended, ob
 from stochapprox.em._mixed_effects.fitting.derivatives import derivatives
 from stochapprox.em._mixed_effects.fitting.scales import Resolutions, entry_scales, resolutions
 from stochapprox.em._mixed_effects.sampling.draws import Draws
-from stochapprox.em._mixed_effects.sampling.sampler import Sampler
+from stochapprox.em._mixed_effects.sampling.sampler import PosteriorSampler
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 _MIN_INFORMATION = 0.3  # of a subject's data over the prior's, for its draws to keep their φ
@@ -51,7 +51,7 @@ class Measurement(NamedTuple):
 
 
 class Newton:
-    def __init__(self, sampler: Sampler, seen: Resolutions) -> None:
+    def __init__(self, sampler: PosteriorSampler, seen: Resolutions) -> None:
         self.sampler, self.seen = sampler, seen
         self.population = sampler.population
         self.free = self.population.structure.free

@@ -24,7 +24,7 @@ from stochapprox.em._mixed_effects.fitting.scales import Resolutions, entry_scal
 from stochapprox.em._mixed_effects.fitting.start import OUT_OF_REACH
 from stochapprox.em._mixed_effects.sampling import search
 from stochapprox.em._mixed_effects.sampling.draws import Draws
-from stochapprox.em._mixed_effects.sampling.sampler import Sampler
+from stochapprox.em._mixed_effects.sampling.sampler import PosteriorSampler
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 _DRAWS = 16  # of each subject, from which
@@ -48,7 +48,7 @@ class Saem(OracleState):
     """The iterate is the vector that `Structure` lays out."""
 
     def __init__(
-        self, sampler: Sampler, seen: Resolutions, note_iteration: Callable[[Array], None]
+        self, sampler: PosteriorSampler, seen: Resolutions, note_iteration: Callable[[Array], None]
     ) -> None:
         self.sampler, self.seen, self.note_iteration = sampler, seen, note_iteration
         self.population = sampler.population

@@ -31,44 +31,47 @@ class Uncertainty(NamedTuple):
 
 def uncertainty(newton: Newton, wanted: Array) -> Uncertainty:
     """With more draws, until the `wanted` standard errors are reliable or there can be no more."""
-    latest, sampler = newton.latest, newton.sampler
-    informations, draws = [], []  # of each round
+    sampler, informations, frames = newton.sampler, [], []  # of each round
     while True:
-        informations.append(latest.informations)
-        draws.append(sampler.frames.sum())
-        halves = np.average(informations, axis=0, weights=draws)
-        model = Quadratic(halves.mean(axis=0), latest.model.scales, halves[0] - halves[1])
-        jacobian, noise = _jacobian(newton, latest.vector, model.units), model.noise
-        flat = _flat(newton, latest, model)
-        directions = model.directions[:, ~flat]
-        sides = jacobian @ directions
-        first, second = (
-            np.sqrt(
-                np.einsum(
-                    "ai,ia->a", sides, np.linalg.solve(directions.T @ each @ directions, sides.T)
-                )
-            )
-            for each in halves
-        )
-        standard_errors = np.sqrt(sides**2 @ (1 / model.eigenvalues[~flat]))
-        along_all = np.linalg.norm(jacobian * model.units, axis=1)
-        along_flat = np.linalg.norm(jacobian @ model.directions[:, flat], axis=1)
-        undetermined = along_flat > _UNIDENTIFIED_FRACTION * along_all
-        of_entries = np.sqrt(directions**2 @ (1 / model.eigenvalues[~flat]))
-        undetermined[newton.free] |= _unbounded(newton, latest, of_entries)
+        informations.append(newton.latest.informations)
+        frames.append(sampler.frames.sum())
+        halves = np.average(informations, axis=0, weights=frames)
+        checks, is_noisy = _from_two_samples(newton, halves, wanted)
+        half = newton.latest.losses.sum() / 2
+        more = is_noisy and newton.converged and len(frames) < _MAX_ROUNDS
+        if not (more and sampler.refine(newton.latest.losses, half, half)):
+            return checks
+        newton.latest = newton.measure()
 
-        gaps = np.where(wanted & ~undetermined, abs(second - first) / standard_errors, 0)
-        gaps = np.nan_to_num(gaps, nan=1)
-        agree = gaps.max() < sampler.target(_NEEDED_GAP, _WANTED_GAP)
-        in_noise = (flat & (noise > _DOUBTFUL_EIGENVALUE)).any()
-        more = newton.converged and len(draws) < _MAX_ROUNDS and (in_noise or not agree)
-        half = latest.losses.sum() / 2
-        if not (more and sampler.refine(latest.losses, half, half)):
-            at_saddle = bool((model.eigenvalues < -RIDGE_EIGENVALUE - noise).any())
-            return Uncertainty(
-                standard_errors, undetermined & wanted, gaps > _TOLERABLE_GAP, at_saddle
-            )
-        latest = newton.latest = newton.measure()
+
+def _from_two_samples(newton: Newton, halves: Array, wanted: Array) -> tuple[Uncertainty, bool]:
+    """From their information matrices; and whether more draws are called for.
+
+    The covariance is the inverse of the information, in the directions that the data determine.
+    """
+    latest = newton.latest
+    model = Quadratic(halves.mean(axis=0), latest.model.scales, halves[0] - halves[1])
+    flat, jacobian = _flat(newton, latest, model), _jacobian(newton, latest.vector, model.units)
+    determined = model.directions[:, ~flat]
+
+    def by_delta_method(slopes: Array, information: Array) -> Array:
+        along = slopes @ determined
+        covariance = np.linalg.inv(determined.T @ information @ determined)
+        return np.sqrt(((along @ covariance) * along).sum(axis=1))
+
+    along_all = np.linalg.norm(jacobian * model.units, axis=1)
+    along_flat = np.linalg.norm(jacobian @ model.directions[:, flat], axis=1)
+    undetermined = along_flat > _UNIDENTIFIED_FRACTION * along_all
+    of_entries = by_delta_method(np.eye(len(flat)), halves.mean(axis=0))
+    undetermined[newton.free] |= _unbounded(newton, latest, of_entries)
+
+    first, second, both = (by_delta_method(jacobian, each) for each in (*halves, halves.mean(0)))
+    gaps = np.nan_to_num(np.where(wanted & ~undetermined, abs(second - first) / both, 0), nan=1)
+    is_noisy = gaps.max() > newton.sampler.target(_NEEDED_GAP, _WANTED_GAP)
+    flat_by_noise = flat & (model.noise > _DOUBTFUL_EIGENVALUE)
+    at_saddle = bool((model.eigenvalues < -RIDGE_EIGENVALUE - model.noise).any())
+    checks = Uncertainty(both, undetermined & wanted, gaps > _TOLERABLE_GAP, at_saddle)
+    return checks, bool(is_noisy or flat_by_noise.any())
 
 
 def _jacobian(newton: Newton, vector: Array, units: Array) -> Array:

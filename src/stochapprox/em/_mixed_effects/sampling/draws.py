@@ -22,7 +22,7 @@ from stochapprox.em._mixed_effects.sampling.nodes import log_normal_density, log
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 
-class Batch(NamedTuple):
+class SubjectBatch(NamedTuple):
     """Subjects of one cohort that have the same kind of proposal."""
 
     number: int  # of the cohort
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 class Draws:
     """Shapes are (subjects, dimension, draws) for `points`, and (subjects, draws) for the rest."""
 
-    batch: Batch
+    batch: SubjectBatch
     vector: Array
     points: Array  # η
     log_rule: Array  # each point's weight in an integral over η

@@ -6,12 +6,13 @@ import numpy as np
 
 from stochapprox._arguments import Array
 from stochapprox.em._mixed_effects.sampling.nodes import log_sum_exp
-from stochapprox.em._mixed_effects.sampling.sampler import Sampler
+from stochapprox.em._mixed_effects.sampling.sampler import PosteriorSampler
 
 _REPEATS = 4  # independent samples, whose spread gives the standard error
 _WANTED_ERROR = 0.005
 _NEEDED_ERROR = 0.03  # far below any difference that matters between models,
 _NEEDED_ERROR_PER_SUBJECT = 0.004  # or in a large study this, added in quadrature
+_PRICE = 0.5  # of a draw, which here needs no derivatives
 _SURPRISE = 3  # times that variance
 _MAX_ROUNDS = 3
 
@@ -22,14 +23,14 @@ class Likelihood(NamedTuple):
     means: list[Array]  # of η, for each cohort; shape (subjects, dimension, 1)
 
 
-def likelihood(sampler: Sampler, variances: Array) -> Likelihood:
+def likelihood(sampler: PosteriorSampler, variances: Array) -> Likelihood:
     """`variances` are those of each subject's log-likelihood from one sample, by earlier draws.
 
     They choose the number of draws. If these draws chose it themselves, the lucky ones would stay.
     """
     subjects = len(sampler.frames)
     needed = max(_NEEDED_ERROR**2, _NEEDED_ERROR_PER_SUBJECT**2 * subjects)
-    targets = _REPEATS * needed, _REPEATS * _WANTED_ERROR**2
+    targets = _REPEATS * needed, _REPEATS * _WANTED_ERROR**2, _PRICE
     sampler.refine(variances, *targets)
     for _ in range(_MAX_ROUNDS):
         sampler.settle()
@@ -40,7 +41,7 @@ def likelihood(sampler: Sampler, variances: Array) -> Likelihood:
     return Likelihood(value, float(np.sqrt(variances.sum() / _REPEATS)), means)
 
 
-def _from_repeats(sampler: Sampler) -> tuple[float, Array, list[Array]]:
+def _from_repeats(sampler: PosteriorSampler) -> tuple[float, Array, list[Array]]:
     value, variances = 0.0, np.empty(len(sampler.frames))
     means = [np.empty((len(each.subjects), each.dimension, 1)) for each in sampler.cohorts]
     for repeats in zip(*(sampler.sample() for _ in range(_REPEATS)), strict=True):

@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from stochapprox._arguments import Array
 from stochapprox.em._mixed_effects.population import Cohort, Population
-from stochapprox.em._mixed_effects.sampling.draws import Batch, Draws
+from stochapprox.em._mixed_effects.sampling.draws import Draws, SubjectBatch
 from stochapprox.em._mixed_effects.sampling.nodes import log_normal_density, log_sum_exp
 from stochapprox.em._mixed_effects.sampling.proposals import PIECES, Proposals
 from stochapprox.em._mixed_effects.sampling.transport import Transport
@@ -20,7 +20,8 @@ _FIRST_FRAMES = (8, 64)
 _MIXTURE_FRAMES = 4 * PIECES  # at least
 _MAX_FRAMES = 1024
 _MAX_DOUBLINGS = 3  # at a time
-_BATCH_DRAWS = 1 << 14  # over the subjects that are sampled together
+_BATCH_DRAWS = 1 << 14  # over the subjects that are sampled together,
+_BATCH_NUMBERS = 1 << 23  # or fewer, if the second derivatives at each would pass this
 # The predictions in a sample of all the subjects, where an ODE's count as many
 _FREE = 1 << 15  # so few cost next to nothing, so a small study starts with them
 _CHEAP = 1 << 17  # below this, draws are added for more precision than is needed
@@ -35,7 +36,7 @@ _MIXTURE_REFITS = 3  # of a new one
 _MAX_REFITS = 7
 
 
-class Sampler:
+class PosteriorSampler:
     """Arrays over subjects are in the study's order, and lists are by cohort.
 
     Attributes
@@ -60,6 +61,8 @@ class Sampler:
         self._divergences = np.zeros(population.subjects)  # of each posterior from a normal
         # How many refits each proposal has had in its place, and how many more it needs.
         self._refits, self._owed = np.zeros((2, population.subjects), int)
+        inputs = population.is_direct.sum() + self.dimensions.max()
+        self._batch_draws = min(_BATCH_DRAWS, _BATCH_NUMBERS // inputs**2)
         self._parts: dict[tuple[int, bytes], Cohort] = {}
 
     @property
@@ -70,7 +73,9 @@ class Sampler:
         """At least so many draws of each subject."""
         return -(-draws // (2 * self.dimensions))
 
-    def batches(self, frames: Array, among: Array | None = None) -> Iterator[tuple[Batch, int]]:
+    def batches(
+        self, frames: Array, among: Array | None = None
+    ) -> Iterator[tuple[SubjectBatch, int]]:
         """Each with its subjects' number of frames."""
         known, parts = self._parts, {}
         for index, cohort in enumerate(self.cohorts):
@@ -78,11 +83,11 @@ class Sampler:
             kinds = kinds if among is None else kinds * among[cohort.subjects]
             for kind in np.unique(kinds[kinds > 0]):
                 alike = np.flatnonzero(kinds == kind)
-                size = max(_BATCH_DRAWS // (kind * cohort.dimension), 1)
+                size = max(self._batch_draws // (kind * cohort.dimension), 1)
                 for members in np.array_split(alike, -(-len(alike) // size)):
                     key, whole = (index, members.tobytes()), len(members) == len(kinds)
                     parts[key] = cohort if whole else known.get(key) or cohort.of(members)
-                    yield Batch(index, members, parts[key]), int(kind // 2)
+                    yield SubjectBatch(index, members, parts[key]), int(kind // 2)
         if among is None:  # a few ways to divide the subjects come back again and again
             self._parts = parts | (known if len(known) < 4 * len(parts) else {})
 
@@ -156,11 +161,14 @@ class Sampler:
             self.frames[subjects] = np.maximum(self.frames[subjects], _MIXTURE_FRAMES)
             self._owed[subjects] = _MIXTURE_REFITS
 
-    def target(self, needed: float, wanted: float) -> float:
-        """Of two targets for a Monte Carlo error, the one that more draws are worth."""
-        return wanted if self._predictions < _CHEAP else needed
+    def target(self, needed: float, wanted: float, price: float = 1) -> float:
+        """Of two targets for a Monte Carlo error, the one that more draws are worth.
 
-    def refine(self, variances: Array, needed: float, wanted: float) -> bool:
+        `price` is that of a draw, beside one whose derivatives are taken.
+        """
+        return wanted if price * self._predictions < _CHEAP else needed
+
+    def refine(self, variances: Array, needed: float, wanted: float, price: float = 1) -> bool:
         """More draws, so that the subjects' Monte Carlo variances come to add up to the `target`.
 
         Those that gain most for their cost get twice as many, until that is expected to do; and
@@ -172,7 +180,7 @@ class Sampler:
         variances *= measured.sum() / (variances.sum() or 1)
         before = self.frames.sum()
         for _ in range(_MAX_DOUBLINGS):
-            excess = variances.sum() - self.target(needed, wanted)
+            excess = variances.sum() - self.target(needed, wanted, price)
             if excess <= 0 or self._predictions >= _MAX_PREDICTIONS:
                 break
             open_ones = np.flatnonzero(self.frames < _MAX_FRAMES)

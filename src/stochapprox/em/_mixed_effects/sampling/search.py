@@ -7,9 +7,9 @@ from scipy.special import chdtri, expit
 
 from stochapprox._arguments import Array
 from stochapprox.em._mixed_effects.sampling import modes
-from stochapprox.em._mixed_effects.sampling.draws import Batch
+from stochapprox.em._mixed_effects.sampling.draws import SubjectBatch
 from stochapprox.em._mixed_effects.sampling.modes import Peaks
-from stochapprox.em._mixed_effects.sampling.sampler import Sampler
+from stochapprox.em._mixed_effects.sampling.sampler import PosteriorSampler
 
 _MAX_CLIMBS = 40
 _RESTARTED = 0.2  # of the subjects
@@ -26,14 +26,14 @@ _VALLEY = 2  # two peaks have one between them, and a long ridge has none
 
 
 def _batches(
-    sampler: Sampler, starts: Array | int = 1, among: Array | None = None
-) -> Iterator[Batch]:
+    sampler: PosteriorSampler, starts: Array | int = 1, among: Array | None = None
+) -> Iterator[SubjectBatch]:
     """Of subjects with as many starts. A stencil has about as many points as so many frames."""
     frames = starts * (sampler.dimensions // 2 + 2)
     return (batch for batch, _ in list(sampler.batches(frames, among)))
 
 
-def _distances(sampler: Sampler) -> Array:
+def _distances(sampler: PosteriorSampler) -> Array:
     """Of each subject from the prior's mean: |η|²."""
     distances = np.empty(len(sampler.frames))
     for cohort, centres in zip(sampler.cohorts, sampler.centres, strict=True):
@@ -41,7 +41,7 @@ def _distances(sampler: Sampler) -> Array:
     return distances
 
 
-def climb(sampler: Sampler, jumps: int = 0) -> float:
+def climb(sampler: PosteriorSampler, jumps: int = 0) -> float:
     """Move each single piece a step towards its Laplace approximation.
 
     Returns the mean height of the log posteriors there, with 0 for a subject that has none.
@@ -56,7 +56,7 @@ def climb(sampler: Sampler, jumps: int = 0) -> float:
     return total / len(sampler.frames)
 
 
-def approach(sampler: Sampler, jumps: int = 0) -> None:
+def approach(sampler: PosteriorSampler, jumps: int = 0) -> None:
     """Climb until the subjects are near their peaks."""
     height = climb(sampler, jumps)
     for _ in range(_MAX_CLIMBS):
@@ -65,7 +65,7 @@ def approach(sampler: Sampler, jumps: int = 0) -> None:
             break
 
 
-def restart(sampler: Sampler) -> bool:
+def restart(sampler: PosteriorSampler) -> bool:
     """Climb afresh for the subjects that are furthest out. Returns whether any found more mass."""
     distances, changed = _distances(sampler) / sampler.dimensions, False
     for batch in _batches(sampler, among=distances > np.quantile(distances, 1 - _RESTARTED)):
@@ -81,14 +81,14 @@ def restart(sampler: Sampler) -> bool:
     return changed
 
 
-def locate(sampler: Sampler) -> Array:
+def locate(sampler: PosteriorSampler) -> Array:
     """Find and fit each posterior. Returns each subject's probability in a second peak."""
     approach(sampler)
     sampler.unsettle()
     return take_in_other_peaks(sampler)[1]
 
 
-def take_in_other_peaks(sampler: Sampler) -> tuple[bool, Array]:
+def take_in_other_peaks(sampler: PosteriorSampler) -> tuple[bool, Array]:
     """Climb from the prior's mean and from draws of it, and cover each peak that a proposal misses.
 
     Returns whether there was any, and each subject's probability in a second peak.
@@ -114,7 +114,7 @@ def take_in_other_peaks(sampler: Sampler) -> tuple[bool, Array]:
     return changed, shares
 
 
-def _lesser_shares(sampler: Sampler, batch: Batch, peaks: Peaks) -> Array:
+def _lesser_shares(sampler: PosteriorSampler, batch: SubjectBatch, peaks: Peaks) -> Array:
     masses = np.nan_to_num(peaks.log_masses, nan=-np.inf)
     highest = np.arange(len(masses)), masses.argmax(axis=1)
     midpoints = (peaks.points + peaks.points[highest][:, None]) / 2
@@ -123,7 +123,7 @@ def _lesser_shares(sampler: Sampler, batch: Batch, peaks: Peaks) -> Array:
     return expit(np.where(apart, masses, -np.inf).max(axis=1) - masses[highest])
 
 
-def _cover(sampler: Sampler, batch: Batch, peaks: Peaks, known: Array) -> Array:
+def _cover(sampler: PosteriorSampler, batch: SubjectBatch, peaks: Peaks, known: Array) -> Array:
     """Each subject's greatest peak among those missed. Returns which subjects had one."""
     proposals, gains = sampler.proposals[batch.number], peaks.log_masses - known
     reach = proposals.log_density(batch.members, peaks.points[..., 0].mT)
