@@ -195,6 +195,16 @@ def test_a_start_in_other_units_finds_the_same_maximum(far):
     assert fits[1].log_likelihood == pytest.approx(fits[0].log_likelihood, abs=0.05)
 
 
+@pytest.mark.parametrize("outcome", ["combined", "combined1"])
+def test_variances_that_vanish_on_the_way_from_a_far_start_come_back(outcome):
+    events, start = with_scaled_subjects([], seed=0), {"CL": 3, "V": 30, "ka": 1.2}
+    events["DV"] += np.random.default_rng(0).normal(0, 0.03, len(events))
+    model = MixedEffects(ORAL, start, positive=start, outcome=outcome)
+    near, far = (model.fit(events.assign(DV=k * events.DV), "DV", "ID", seed=0) for k in (1, 1000))
+    in_same_units = far.log_likelihood + far.observations * np.log(1000)
+    assert in_same_units == pytest.approx(near.log_likelihood, abs=0.1)
+
+
 def test_a_start_that_is_out_of_reach_is_named():
     start = {"CL": 1e3, "V": 10}
     model = MixedEffects(pk.Compartments(1), start, positive=start, outcome="proportional")

@@ -81,10 +81,12 @@ def scores(subjects, seed):
     return np.searchsorted([0, 1, 2.5], logits + rng.logistic(size=logits.shape))
 
 
+def falling_logit(p, d):
+    return p["a"] - p["b"] * d["t"]
+
+
 def ordinal_fit(frame):
-    model = MixedEffects(
-        lambda p, d: p["a"] - p["b"] * d["t"], {"a": 0, "b": 0}, random="a", outcome="ordinal"
-    )
+    model = MixedEffects(falling_logit, {"a": 0, "b": 0}, random="a", outcome="ordinal")
     return model.fit(frame, "y", "id", seed=0)
 
 
@@ -105,6 +107,28 @@ def test_an_ordinal_response_matches_quadrature(written):
     fit = ordinal_fit(frame)
     assert_near(fit, *maximum(log_likelihoods, [2, 0.5, 1, 1, 1.5]))
     assert fit.error.index[1] == ("width(5)" if written == "with gaps" else "width(2)")
+
+
+def test_ordered_levels_are_known_by_their_names_and_their_declared_order():
+    y, words = scores(40, 0), ["none", "mild", "bad", "awful"]
+    frame = table(y, t=TIMES)
+    in_words = frame.assign(y=pd.Categorical.from_codes(frame.y, words, True))
+    falling = frame.assign(y=pd.Categorical.from_codes(frame.y, [9, 5, 2, 1], True))
+    clean, fit = ordinal_fit(frame), pickle.loads(pickle.dumps(ordinal_fit(in_words)))
+    assert ordinal_fit(falling).fixed.equals(clean.fixed)
+    patient = {"id": 0, "t": [0, 1]}
+    expected = clean.individual_estimates(patient | {"y": [2, 3]})
+    for responses in (["bad", "awful"], pd.Categorical(["bad", "awful"], ordered=True)):
+        assert fit.individual_estimates(patient | {"y": responses}).equals(expected)
+    with pytest.raises(ValueError, match="y is 'worse' in row 1, but the levels are"):
+        fit.individual_estimates(patient | {"y": ["bad", "worse"]})
+
+
+def test_a_limit_of_quantification_is_not_held_against_counts_and_laws_must_be_nested():
+    frame, counts = drawn_and_fitted("poisson")
+    assert decay_fit(frame.assign(LLOQ=0.5), "poisson").fixed.equals(counts.fixed)
+    with pytest.raises(ValueError, match="compare these by their aic"):
+        counts.likelihood_ratio_test(decay_fit(frame, "combined"))
 
 
 class Student(Outcome):
@@ -172,7 +196,7 @@ def test_a_log_likelihood_alone_says_how_to_simulate():
     ("outcome", "columns", "cause"),
     [
         ("lognormal", {"y": [1, 0, 2, 3]}, "y is 0 in row 1, but a lognormal"),
-        ("ordinal", {"y": ["a", "b", "a", "b"]}, "y is 'a' in row 0"),
+        ("ordinal", {"y": ["a", "b", "a", "b"]}, "y is 'a' in row 0.*ordered Categorical"),
         ("ordinal", {"y": 1}, "same value"),
         ("poisson", {"CENS": [0, 1, 0, 0]}, "CENS needs a normal"),
         (Student, {}, "must be an instance"),

@@ -98,6 +98,8 @@ def test_columns_find_their_roles(read, text, options):
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
+        (TEXT.encode("utf-16"), {}, "pass its encoding="),
+        ("CID,TIME,AMT\n1,0,1\n1,1,0\nC1,2,0", {"roles": {"ID": "CID"}}, "may be a comment"),
         ("", {}, "no line names columns"),
         ("\n".join(ROWS), {}, "Pass their names="),
         (HEADER, {}, "no rows of data"),
@@ -175,6 +177,9 @@ def two_cohorts():
 def test_a_later_cohort_that_uses_the_same_ids_is_other_subjects(read):
     events = read(two_cohorts().to_csv(index=False))
     assert list(events.ID[[0, 41, 42]]) == ["1", "6", "1 (2)"]
+    assert "6 subjects have an ID that was used before" in fitted(events).message
+    by_arm = two_cohorts().assign(TRT=np.arange(84) // 42).to_csv(index=False)
+    assert read(by_arm, roles={"OCC": "TRT"}).ID.nunique() == 6
     assert_same_fit(fitted(events), fitted(two_cohorts().assign(ID=np.arange(12).repeat(7))))
     for frame in (two_cohorts(), two_cohorts().sort_values("ID", kind="stable")):
         with pytest.raises(ValueError, match=r"row 42, where this subject's clock starts again"):
@@ -200,6 +205,14 @@ def test_one_subject_in_several_blocks_stays_one(read, layout):
     assert ("Nothing uses the columns ['OCC']" in fit.message) == (layout == "by occasion")
 
 
+def test_shuffled_rows_with_many_doses_are_sorted():
+    one = pd.DataFrame({"TIME": [0, 5, 24, 30], "AMT": [100, 0] * 2})
+    frame = pd.concat([one.assign(ID=each) for each in range(60)], ignore_index=True)
+    expected = pk.simulate(pk.Compartments(1), START, frame)
+    shuffled = frame.sample(frac=1, random_state=0)
+    assert list(pk.simulate(pk.Compartments(1), START, shuffled)) == list(expected[shuffled.index])
+
+
 def test_overlapping_occasions_whose_rows_are_mixed_are_refused():
     frame = two_cohorts().assign(OCC=np.arange(84) // 42).sort_values(["ID", "TIME"])
     with pytest.raises(ValueError, match="also within another OCC"):
@@ -215,6 +228,9 @@ def test_censoring_is_read_under_any_spelling(name, model):
     frame = STUDY.assign(DV=STUDY.DV.clip(1))
     clean = fitted(frame.assign(CENS=1 * LOW), model)
     assert_same_fit(fitted(frame.assign(**{name: 1 * LOW}), model), clean)
+    assert f"{LOW.sum()} responses are censored" in clean.message
+    without = fitted(STUDY.assign(DV=STUDY.DV.mask(LOW), **{name: 1 * LOW}), model)
+    assert f"{LOW.sum()} censored rows have no response" in without.message
     assert clean.fixed["CL"] > fitted(frame, model).fixed["CL"] * 1.03
 
 
@@ -256,7 +272,7 @@ def test_such_columns_are_harmless_where_they_change_nothing_or_are_used():
 
 
 def test_a_response_in_a_dose_s_row_and_a_sample_at_an_additional_dose_get_notes():
-    assert "6 doses have a response" in fitted(STUDY.fillna(0.5)).message
+    assert "6 rows have a response that is left out" in fitted(STUDY.fillna(0.5)).message
     repeated = STUDY.assign(II=24 * (STUDY.AMT > 0), ADDL=1 * (STUDY.AMT > 0))
     repeated["DV"] += 5 * (repeated.TIME == 24)
     assert "6 samples are at the very time of an additional dose" in fitted(repeated).message

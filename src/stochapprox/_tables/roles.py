@@ -19,9 +19,9 @@ _LOOKALIKES = {
     "TIME": r"TIME\w*|TAFD|HOURS?",
     "AMT": r"AMT|AMOUNT|DOSE",
     "RATE": r"(INF\w* ?|DOSE ?)?RATE",
-    "TINF": r"(INF\w* ?|DOSE ?)?DUR(ATION)?|T ?INF|INF(USION)? ?(TIME|LENGTH)",
-    "II": r"II",
-    "ADDL": r"ADDL|ADDITIONAL",
+    "TINF": r"(INF\w* ?|DOSE ?)?DUR(ATION)?|T ?INF(USION)?|INF(USION)? ?(T|TIME|LENGTH)|INFUSION",
+    "II": r"II|TAU",
+    "ADDL": r"ADDL|ADDITIONAL|N ?DOSES",
     "SS": r"SS|STEADY ?STATE",
     "EVID": r"EVID|EVENT ?ID",
     "CMT": r"CMT|COMPARTMENT|ROUTE|ADM|ADMID|ADMINISTRATION",
@@ -29,9 +29,10 @@ _LOOKALIKES = {
     "CENS": r"(IS ?)?(CENS(OR\w*)?|B ?L?LO?Q\w*|BQL\w*|BLOD|ALO?Q|BELOW)",
     "LIMIT": r"LIMIT",
     "LOQ": r"L?LO[QD]",
-    "OUTPUT": r"DV ?ID|Y ?TYPE|OBS(ERVATION)? ?(ID|TYPE)|ANALYTE|ENDPOINT|CMT",
-    "OCC": r"OCC\d*|OCCASION|PERIOD",
-    "KIND": r"TYPE|FLAG",
+    "OUTPUT": r"DV ?ID|Y ?TYPE|OBS(ERVATION)? ?(ID|TYPE)|ANALYTE|ENDPOINT|CMT"
+    r"|OUTEQ|PARAMCD|PCTESTCD|COMPOUND",
+    "OCC": r"OCC\d*|OCCASION|PER(IOD)?|VISIT",
+    "KIND": r"TYPE|FLAG|OUTPUT|MATRIX",
 }
 _NO = ("NO", "N", "F", "NONE")  # a flag in words
 _MAX_OUTPUTS = 20  # a column with more kinds than these numbers the observations
@@ -57,7 +58,7 @@ def comments(frame: pd.DataFrame, group: Hashable | None) -> Array:
         # Among other words, a # is no comment: it may be a colour.
         if not marked.all() and (column is subjects or not cells.parsed(column)[1][~marked].any()):
             skipped |= marked
-    if subjects is not None and subjects.name == first.name and first.dtype.kind not in "biufmM":
+    if subjects is not None and first.dtype.kind not in "biufmM" and subjects.equals(first):
         is_text = cells.parsed(first)[1] & ~skipped
         prefixed = cells.text(first).str.fullmatch(r"C\s*[\d.]+").to_numpy(bool)
         if (prefixed == is_text).all() and prefixed.mean() < 1 / 2:
@@ -124,9 +125,12 @@ def refuse_mixed_outputs(
 ) -> None:
     """If a column tells kinds of observation apart that have the same one of the `outputs`."""
     for column in lookalikes(frame, "OUTPUT", used):
+        is_compartment = cells.standard_name(column.name) == "CMT"
+        if is_compartment and cells.find(frame, "AMT") is None and cells.parsed(column)[1].any():
+            continue  # comments, in a table of another field
         if column.nunique() <= _MAX_OUTPUTS:
             # 0 is NONMEM's code for the default compartment.
-            stated = is_set(column) if cells.standard_name(column.name) == "CMT" else True
+            stated = is_set(column) if is_compartment else True
             cells.refuse(
                 differs(column, observed & stated, outputs),
                 column,

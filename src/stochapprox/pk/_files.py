@@ -15,7 +15,7 @@ from stochapprox.pk._order import starts_again
 
 _ROLES = (
     *("ID", "TIME", "DV", "AMT", "EVID", "MDV", "CMT", "RATE", "TINF", "II", "ADDL", "SS"),
-    *("CENS", "LIMIT"),
+    *("OCC", "CENS", "LIMIT"),
 )
 _SEPARATORS = (",", "\t", ";", "|", " ")
 _HEADER_WITHIN = 1000  # lines
@@ -41,8 +41,8 @@ def read_events(
     ----------
     path
     roles
-        The columns that stand for ID, TIME, DV, AMT, EVID, MDV, CMT, RATE, TINF, II, ADDL, SS, CENS
-        or LIMIT, such as ``{"AMT": "DOSE"}``. Each appears under its role's name too.
+        The columns that stand for ID, TIME, DV, AMT, EVID, MDV, CMT, RATE, TINF, II, ADDL, SS, OCC,
+        CENS or LIMIT, such as ``{"AMT": "DOSE"}``. Each appears under its role's name too.
     names
         For a file with no header, or in place of it: its columns' names, as in `$INPUT`.
     encoding
@@ -63,10 +63,12 @@ def read_events(
     given = {cells.standard_name(role): name for role, name in (roles or {}).items()}
     if unknown := [role for role in given if role not in _ROLES]:
         raise ValueError(f"roles maps a role to its column, but {unknown[0]!r} is none of {_ROLES}")
-    lines = Path(path).read_text(encoding).split("\n")
-    cells.check_rows(len(lines) - _HEADER_WITHIN)
     try:
+        lines = Path(path).read_text(encoding).split("\n")
+        cells.check_rows(len(lines) - _HEADER_WITHIN)
         return _events(lines, given, names)
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not in {encoding}, so pass its encoding=: {error}") from None
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
 

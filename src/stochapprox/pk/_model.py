@@ -103,8 +103,9 @@ class DosingModel(ABC):
         if faults:
             raise ValueError(
                 f"{self!r} {', and '.join(faults)}. It takes {_listed(self._required)}, and "
-                f"optionally {_listed(taken[len(self._required) :])}. To write it in other "
-                "parameters, give the model parameters="
+                f"optionally {_listed(taken[len(self._required) :])}. The model's "
+                "parameters= writes it in others. Its functions see no columns, but covariates= "
+                "makes a parameter follow one"
             )
         return others
 

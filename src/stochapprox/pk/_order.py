@@ -72,6 +72,8 @@ def starts_again(subjects: Array, opens_run: Array, time: Array, is_dose: Array)
     owners = subjects[firsts]
     whole = np.logical_or.reduceat(is_dose, firsts) & np.logical_or.reduceat(~is_dose, firsts)
     mostly_whole = np.bincount(owners, whole) > np.bincount(owners) / 2
+    broken = np.bincount(owners)[owners] > 1
+    mostly_whole &= 2 * whole[broken].sum() > broken.sum()
     starts, ends = np.minimum.reduceat(time, firsts), np.maximum.reduceat(time, firsts)
     overlaps = (owners[1:] == owners[:-1]) & (starts[1:] < ends[:-1]) & (starts[:-1] < ends[1:])
     again = np.zeros(len(time), bool)

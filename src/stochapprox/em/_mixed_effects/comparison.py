@@ -13,6 +13,7 @@ from stochapprox.em._mixed_effects.study import Study
 
 _SLACK = 0.05  # in log-likelihood, beyond its noise, by which the larger model may fit worse
 _NOISE_MULTIPLE = 4
+_NORMAL_ERRORS = {"additive", "proportional", "combined", "combined1"}
 
 
 class LikelihoodRatioTest(NamedTuple):
@@ -65,7 +66,11 @@ def _check_comparable(smaller: Record, larger: Record) -> None:
         raise ValueError("the two fits are of different responses or doses, so they do not compare")
     if not (smaller.estimate.converged and larger.estimate.converged):
         raise ValueError("both fits must have converged: see their messages")
-    if smaller.model != larger.model or not _fitted(smaller) < _fitted(larger):
+    kinds = [np.atleast_1d(each.outcome).tolist() for each in (smaller, larger)]
+    same_laws = all(
+        a == b or "own" in (a, b) or {a, b} <= _NORMAL_ERRORS for a, b in zip(*kinds, strict=False)
+    )
+    if smaller.model != larger.model or not same_laws or not _fitted(smaller) < _fitted(larger):
         raise ValueError(
             "the test needs one model to be the other with fewer estimates: compare these by "
             "their aic or bic"

@@ -25,7 +25,7 @@ from stochapprox.em._mixed_effects.protocol import Function, Model, as_model
 from stochapprox.em._mixed_effects.result import MixedEffectsFit
 from stochapprox.em._mixed_effects.saving import Record
 from stochapprox.em._mixed_effects.structure import Structure
-from stochapprox.em._mixed_effects.study import Columns, Study
+from stochapprox.em._mixed_effects.study import Columns, Study, ordered_words
 
 _RANGES = {"identity": "(-inf, inf)", "log": "(0, inf)", "logit": "(0, 1)"}
 _MAX_SUBJECTS = 1_000_000
@@ -281,6 +281,7 @@ class MixedEffects:
             outputs=study.names,
             counts=np.bincount(study.outputs[study.wanted]).tolist(),
             levels=levels,
+            words=study.columns.words,
             probe=answers,
         )
         fit = MixedEffectsFit(record, self._model, self._outcome)
@@ -295,8 +296,11 @@ class MixedEffects:
         rows cannot be fitted."""
         outputs, declared = self._outputs, self._declared_covariates()
         covariates = [covariate.column for _, covariate in declared]
-        columns = Columns(y, trials, output, covariates, [each for each, _ in self._occasions])
         names, model = outputs.names_in(table, y, output), as_model(self._model)
+        is_ordinal = all(each._name == "ordinal" for each in outputs.outcomes(names))
+        words = ordered_words(table.column(y)) if is_ordinal else []
+        occasions = [column for column, _ in self._occasions]
+        columns = Columns(y, trials, output, covariates, occasions, words)
         for name in covariates:
             table.column(name)  # so that it is not taken for another role
         study = Study(model, table, columns, names, of_responses=True, numbered=outputs.numbered)

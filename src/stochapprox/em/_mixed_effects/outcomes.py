@@ -16,6 +16,7 @@ Parameters = Mapping[str, Any]
 LogLikelihood = Callable[[Array, Array, Parameters], Any]
 _LARGEST_POISSON_MEAN = 1e18  # NumPy refuses one whose draws might overflow int64
 _MAX_CATEGORIES = 30
+_LEAST_FIRST_ERROR = 0.01  # of the misfit at the start
 
 
 class Outcome:
@@ -127,9 +128,18 @@ class Normal(Outcome):
         return (self.scaled(y) - self.scaled(prediction)) / self.deviation(prediction, p)
 
     def _first_errors(self, y: Array, prediction: Array) -> list[float]:
-        misfit = np.sqrt(np.mean((self.scaled(y) - self.scaled(prediction)) ** 2))
-        size = np.sqrt(max(np.mean(prediction**2), np.mean(y**2)))
-        return [misfit / size if name == "proportional" else misfit for name in self._errors]
+        """Predictions that are far too small would pass for noise under errors as large as their
+        misfit, and nothing would pull them up."""
+        misfit, size, of_prediction = (
+            np.sqrt(np.mean(each**2))
+            for each in (self.scaled(y) - self.scaled(prediction), y, prediction)
+        )
+        firsts = {
+            "additive": misfit * np.clip(of_prediction / size, _LEAST_FIRST_ERROR, 1),
+            "proportional": misfit / max(size, of_prediction),
+            "lognormal": misfit,
+        }
+        return [firsts[name] for name in self._errors]
 
 
 class _Combined1(Normal):

@@ -51,10 +51,7 @@ class Predictions:
         if given is not None and not (individual and has_subjects):
             column = f"the column {self._record.group!r} in data"
             raise ValueError(f"given needs {column if individual else 'individual=True'}")
-        for column, _ in self._record.structure.occasions:
-            if cells.named(frame, column) is None:
-                frame = frame.assign(**{column: _NEW_OCCASION})
-        population = self._on_all_rows(frame, has_subjects)
+        population = self._on_all_rows(self._with_occasions(frame), has_subjects)
         levels = random_effects.zeros(population)
         if individual and has_subjects:
             levels = self._random_effects(population, given)
@@ -95,7 +92,7 @@ class Predictions:
             scale, and the ends `low` and `high` of its central posterior interval.
         """
         tail = (1 - number("level", level, "(0, 1)")) / 2
-        population = self._on_responses(data)
+        population = self._on_responses(self._with_occasions(data))
         table = population.study.table
         summaries = individuals.summaries(population, self._vector(population), [tail, 1 - tail])
         values = self._parameters(table, summaries)
@@ -162,7 +159,7 @@ class Predictions:
         record, structure = self._record, self._record.structure
         covariates = list(dict.fromkeys(term.column for term in structure.terms))
         occasions = [column for column, _ in structure.occasions]
-        return Columns(record.y, record.trials, record.output, covariates, occasions)
+        return Columns(record.y, record.trials, record.output, covariates, occasions, record.words)
 
     @cached_property
     def _outcomes(self) -> list[Outcome]:
@@ -175,6 +172,12 @@ class Predictions:
                 "these do. Use the ones that were fitted, or fit again"
             )
         return outcomes
+
+    def _with_occasions(self, data: Any) -> pd.DataFrame:
+        """A table without a column of occasions is of one new occasion."""
+        frame = cells.as_frame(data)
+        absent = [each for each in self._columns.occasions if cells.named(frame, each) is None]
+        return frame.assign(**dict.fromkeys(absent, _NEW_OCCASION))
 
     def _table(self, data: Any) -> Table:
         return Table(cells.as_frame(data), self._record.group)
@@ -207,7 +210,7 @@ class Predictions:
             (self._record.labels, estimate.random_effects, estimate.occasion_effects)
         ]
         if given is not None:
-            population = self._on_responses(given)
+            population = self._on_responses(self._with_occasions(given))
             study = population.study
             if set(positions(labels, study.table.labels)) == {None}:
                 raise ValueError("none of the subjects to predict has a response in given")

@@ -3,6 +3,7 @@
 What would make the result wrong is refused. What is the modeller's choice gets a note.
 """
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -67,10 +68,11 @@ def read_responses(population: Population, effects: Array) -> Population:
     roles.refuse_ignored(frame, "MDV", study.wanted, used)
     if cells.find(frame, "LIMIT") is None:
         roles.refuse_ignored(frame, "LIMIT", study.wanted & ~exact, used)
+    is_measured = np.array([isinstance(each, Normal) for each in outcomes])[study.outputs]
     for column in roles.lookalikes(frame, "LOQ", used):
         limits = cells.parsed(column)[0]
         reason = f"and the response is below it, but not censored: {censor}, or drop the column"
-        cells.refuse(exact & (study.y < limits) & (limits != 0), column, reason)
+        cells.refuse(exact & is_measured & (study.y < limits) & (limits != 0), column, reason)
     if study.columns.output is not None:
         used = used - {cells.require(frame, study.columns.output).name}
     roles.refuse_mixed_outputs(frame, study.wanted, study.outputs, used)
@@ -82,7 +84,7 @@ def notes_on(
 ) -> list[str]:
     """`table` has all the user's rows."""
     study = population.study
-    notes = [*_on_rows_left_out(table, study), *_on_unused_columns(study), *study.design.notes()]
+    notes = [*_on_rows(table, study), *_on_unused_columns(study), *study.design.notes()]
     for code, outcome in enumerate(population.outcomes):
         is_combined = isinstance(outcome, Normal) and len(outcome._errors) == 2
         if not converged and is_combined and np.any(study.y[study.outputs == code] == 0):
@@ -93,22 +95,31 @@ def notes_on(
     return notes if converged else notes + _on_units(population, start)
 
 
-def _on_rows_left_out(table: Table, study: Study) -> list[str]:
-    frame, notes = table.frame, []
-    if table.comments:
-        notes.append(f"{table.comments} rows are commented out, and so are left out.")
-    flags, missing = (cells.find(frame, name) for name in ("CENS", "MDV"))
-    if flags is not None and missing is not None:
-        if count := (roles.is_set(flags) & roles.is_set(missing)).sum():
-            notes.append(f"{count} censored rows have MDV 1, and so are left out.")
-    elif missing is None and cells.find(frame, "EVID") is None:
-        doses = ~study.model._observation_records(frame)
-        if count := (doses & roles.is_set(table.column(study.columns.y))).sum():
-            notes.append(
-                f"{count} doses have a response in their row, which is left out. A sample needs a "
-                "row of its own."
-            )
-    return notes
+def _on_rows(table: Table, study: Study) -> list[str]:
+    """Those that are left out, or are read in a way that their user may not expect."""
+    frame, y = table.frame, table.column(study.columns.y)
+    records, marked = study.model._observation_records(frame), np.zeros(len(frame), bool)
+    for column in roles.lookalikes(frame, "CENS"):
+        marked |= roles.is_set(column)
+    is_missing = cells.optional_numbers(frame, "MDV") != 0
+    # Only MDV says that a response is not meant. NONMEM's files have all sorts of values in doses.
+    has_events = study.model._reads_history and cells.find(frame, "EVID") is not None
+    unsaid = ~records & ~is_missing & ~(has_events and cells.find(frame, "MDV") is None)
+    counts = {
+        "rows are commented out, and so are left out.": table.comments,
+        "responses are censored.": (~np.isnan(study.intervals[0])).sum(),
+        "censored rows have MDV 1, and so are left out.": (marked & is_missing).sum(),
+        "censored rows have no response, and so are left out. To count them, give their limit as "
+        "the response, with CENS 1.": (marked & records & cells.blanks(y)).sum(),
+        "rows have a response that is left out, as AMT or EVID makes them no observations.": (
+            unsaid & roles.is_set(y)
+        ).sum(),
+        "subjects have an ID that was used before, and count as others. If they are the same, read "
+        "the file with roles={'OCC': the column of periods}.": sum(
+            bool(re.fullmatch(r".+ \(\d+\)", str(each))) for each in table.labels
+        ),
+    }
+    return [f"{count} {text}" for text, count in counts.items() if count]
 
 
 def _on_unused_columns(study: Study) -> list[str]:
@@ -120,6 +131,7 @@ def _on_unused_columns(study: Study) -> list[str]:
     unused = [
         column.name
         for role in ("OCC", "KIND")
+        if role == "KIND" or cells.find(frame, "AMT") is not None  # a visit may be a single row
         for column in roles.lookalikes(frame, role, table.used)
         if varies_within_subjects(column)
     ]

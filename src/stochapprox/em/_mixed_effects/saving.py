@@ -24,7 +24,16 @@ _VERSION = 3
 _ADDED_IN_VERSION = {
     1: (),
     2: ("model", "checksum", "blocks", "held", "reference", "power"),
-    3: ("output", "outputs", "counts", "categories", "probe", "occasions", "occasion_effects"),
+    3: (
+        "output",
+        "outputs",
+        "counts",
+        "categories",
+        "words",
+        "probe",
+        "occasions",
+        "occasion_effects",
+    ),
 }
 
 # The vector follows the order of the keys of "links", which a JSON tool may sort. Like the file's
@@ -47,6 +56,7 @@ _RECORD_SCHEMA = {  # after "format" and "version"
     "outputs": "outputs",
     "counts": "counts",
     "categories": "levels",
+    "words": "words",
     "probe": "probe",
 }
 _STRUCTURE_SCHEMA = {
@@ -103,6 +113,7 @@ class Record:
     outputs: Sequence[Label] = ()
     counts: Sequence[int] = ()  # of each output's observations
     levels: Sequence[Any] = ()  # of each output's response, if that is ordinal
+    words: Sequence[Label] = ()  # for which the levels 0, 1 and so on stand
     probe: dict[str, Any] | None = None  # see `probe`. Versions 1 and 2 have none
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from stochapprox._arguments import Array
 from stochapprox._tables import cells
-from stochapprox._tables.labels import Label
+from stochapprox._tables.labels import Label, coded, label, positions
 from stochapprox._tables.outputs import output_codes
 from stochapprox._tables.table import Table
 from stochapprox.em._mixed_effects.censoring import intervals_in
@@ -26,6 +26,7 @@ class Columns:
     output: Hashable | None = None
     covariates: Sequence[str] = ()
     occasions: Sequence[str] = ()
+    words: Sequence[Label] = ()  # the levels of y in their order, if it is not read as numbers
 
 
 class Units(NamedTuple):
@@ -66,11 +67,14 @@ class Study:
         self.dropped = 0
         records = model._observation_records(table.frame)
         if of_responses:
-            y[records] = response_values(table.column(columns.y)[records])
+            y[records] = _responses(table.column(columns.y)[records], columns.words)
             wanted = ~np.isnan(y)
             self.dropped = int(records.sum() - wanted.sum())
             if not wanted.any():
-                raise ValueError(f"column {columns.y!r} has no rows with a value")
+                raise ValueError(
+                    f"column {columns.y!r} has no rows with a value, among the {records.sum()} "
+                    "that are observations by AMT, EVID and MDV"
+                )
         outputs = np.zeros(len(wanted), int)
         if columns.output is not None:
             stated = table.column(columns.output)
@@ -97,7 +101,8 @@ class Study:
     def responses_in(model: Model, table: Table, y: Hashable) -> Array:
         """The rows of the table that are observations, and have a response."""
         records = np.flatnonzero(model._observation_records(table.frame))
-        return records[~np.isnan(response_values(table.column(y).iloc[records]))]
+        missing = cells.text(table.column(y).iloc[records]).isin(cells.MISSING_NUMBER)
+        return records[~missing.to_numpy()]
 
     def _occasions(self, name: str) -> Units:
         codes, labels = self.table.codes(name, "but each record needs an occasion")
@@ -133,8 +138,21 @@ def _subjects(table: Table) -> Units:
     return Units(table.subjects, np.arange(len(table.labels)), ["all"] * len(table.labels))
 
 
-def response_values(column: pd.Series) -> Array:
-    """Ordered categories in words count from 0."""
-    if getattr(column.dtype, "ordered", False) and cells.parsed(column)[1].any():
-        return np.where(column.isna(), np.nan, column.cat.codes)
-    return cells.numbers(column)
+def ordered_words(column: pd.Series) -> list[Label]:
+    """The levels of an ordinal response, unless it is in numbers that rise with them."""
+    if not getattr(column.dtype, "ordered", False):
+        reason = "but an ordinal response takes numbers, or an ordered Categorical of words"
+        cells.refuse(cells.parsed(column)[1], column, reason)
+        return []
+    values, _ = cells.parsed(column.cat.categories.to_series())
+    return [] if (np.diff(values) > 0).all() else list(map(label, column.cat.categories))
+
+
+def _responses(column: pd.Series, words: Sequence[Label]) -> Array:
+    """Words count from 0."""
+    if not words:
+        return cells.numbers(column)
+    codes, found = coded(column)
+    values = np.array([*positions(found, words), None], float)[codes]
+    cells.refuse((codes >= 0) & np.isnan(values), column, f"but the levels are {list(words)}")
+    return values

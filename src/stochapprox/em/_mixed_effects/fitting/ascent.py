@@ -9,6 +9,7 @@ from stochapprox.em._mixed_effects.sampling.draws import Draws
 from stochapprox.em._mixed_effects.sampling.transport import Transport
 
 FLAT = 1e-9  # an eigenvalue below this is zero, to the differences' precision
+RIDGE_EIGENVALUE = 0.02  # one within this of zero may belong to a ridge
 _DAMPINGS = (0, 1e-4, 1e-3, 1e-2, 0.1, 1, 10, 100)  # from Newton's step to a short gradient step
 _LONGEST_MOVE = 1.5  # in an entry's scales
 _FAIR_PART = 0.4
@@ -36,6 +37,16 @@ class Quadratic:
 
     def step(self, gradient: Array, damping: float = 0) -> Array:
         return self.directions @ (gradient @ self.directions / (self._curvatures + damping))
+
+    def away_from_saddle(self, gradient: Array) -> Array:
+        """The gradient, raised to gain at least ½ wherever the log-likelihood curves upwards.
+
+        A variance near 0 has no gradient, however much better a larger one would be.
+        """
+        slopes = gradient @ self.directions
+        is_convex = self.eigenvalues < -RIDGE_EIGENVALUE - 2 * self.noise
+        lacking = np.maximum(np.sqrt(abs(self.eigenvalues)) - abs(slopes), 0) * is_convex
+        return gradient + self.directions @ np.copysign(lacking, slopes) / self.units**2
 
     def gains(self, gradients: Array) -> Array:
         """What Newton's step promises, for each row: half its squared length in standard errors."""

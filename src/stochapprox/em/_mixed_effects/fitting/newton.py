@@ -11,7 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from stochapprox._arguments import Array
-from stochapprox.em._mixed_effects.fitting.ascent import Quadratic, ascended, objective
+from stochapprox.em._mixed_effects.fitting.ascent import (
+    RIDGE_EIGENVALUE,
+    Quadratic,
+    ascended,
+    objective,
+)
 from stochapprox.em._mixed_effects.fitting.derivatives import derivatives
 from stochapprox.em._mixed_effects.fitting.scales import Resolutions, entry_scales, resolutions
 from stochapprox.em._mixed_effects.sampling.draws import Draws
@@ -30,7 +35,6 @@ _CONVERGED_GAIN = 1e-3  # a last step of about 0.05 standard errors
 _NEEDED_LOSS, _WANTED_LOSS = 1e-3, 5e-5
 _READAPTING_GAIN = 0.1  # for each subject. After more, the proposals are fitted again
 # Along a ridge, small gains add up, so the first iterations there have a tighter threshold.
-RIDGE_EIGENVALUE = 0.02
 _RIDGE_GAIN = 1e-6
 _RIDGE_ITERATIONS = 10
 
@@ -129,7 +133,8 @@ class Newton:
         if promised < trusted and not on_ridge:
             vector[self.free] += model.step(latest.gradient)
         else:
-            vector, gained = ascended(latest.gain, vector, self.free, model, latest.gradient)
+            uphill = model.away_from_saddle(latest.gradient)
+            vector, gained = ascended(latest.gain, vector, self.free, model, uphill)
         sampler.move(latest.transports, vector, reweight=True)
         if gained > _READAPTING_GAIN * self.population.subjects:
             sampler.unsettle()

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stochapprox._arguments import Array
-from stochapprox.em._mixed_effects.fitting.ascent import FLAT, Quadratic
-from stochapprox.em._mixed_effects.fitting.newton import RIDGE_EIGENVALUE, Measurement, Newton
+from stochapprox.em._mixed_effects.fitting.ascent import FLAT, RIDGE_EIGENVALUE, Quadratic
+from stochapprox.em._mixed_effects.fitting.newton import Measurement, Newton
 
 # The largest gap between the standard errors of two samples. Those of both together are reported,
 # and are within about half of it.
@@ -67,7 +67,7 @@ def _from_two_samples(newton: Newton, halves: Array, wanted: Array) -> tuple[Unc
 
     first, second, both = (by_delta_method(jacobian, each) for each in (*halves, halves.mean(0)))
     gaps = np.nan_to_num(np.where(wanted & ~undetermined, abs(second - first) / both, 0), nan=1)
-    is_noisy = gaps.max() > newton.sampler.target(_NEEDED_GAP, _WANTED_GAP)
+    is_noisy = gaps.max() ** 2 > newton.sampler.target(_NEEDED_GAP**2, _WANTED_GAP**2)
     flat_by_noise = flat & (model.noise > _DOUBTFUL_EIGENVALUE)
     at_saddle = bool((model.eigenvalues < -RIDGE_EIGENVALUE - model.noise).any())
     checks = Uncertainty(both, undetermined & wanted, gaps > _TOLERABLE_GAP, at_saddle)

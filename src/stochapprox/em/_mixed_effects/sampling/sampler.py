@@ -24,7 +24,7 @@ _BATCH_DRAWS = 1 << 14  # over the subjects that are sampled together,
 _BATCH_NUMBERS = 1 << 23  # or fewer, if the second derivatives at each would pass this
 # The predictions in a sample of all the subjects, where an ODE's count as many
 _FREE = 1 << 15  # so few cost next to nothing, so a small study starts with them
-_CHEAP = 1 << 17  # below this, draws are added for more precision than is needed
+_CHEAP = 1 << 17
 _MAX_PREDICTIONS = 1 << 24
 
 _SETTLED_OFFSET = 0.25  # deviations from a proposal's mean to its posterior's
@@ -162,11 +162,11 @@ class PosteriorSampler:
             self._owed[subjects] = _MIXTURE_REFITS
 
     def target(self, needed: float, wanted: float, price: float = 1) -> float:
-        """Of two targets for a Monte Carlo error, the one that more draws are worth.
+        """A Monte Carlo variance to aim at: the wanted one if draws are cheap, up to the needed.
 
         `price` is that of a draw, beside one whose derivatives are taken.
         """
-        return wanted if price * self._predictions < _CHEAP else needed
+        return min(wanted * max(price * self._predictions / _CHEAP, 1) ** 2, needed)
 
     def refine(self, variances: Array, needed: float, wanted: float, price: float = 1) -> bool:
         """More draws, so that the subjects' Monte Carlo variances come to add up to the `target`.
