@@ -117,22 +117,14 @@ def _log_likelihood_at(study: Study, values: dict[str, float]) -> float:
 
 
 def tutorial(folder: Path, names: list[str], seeds: int) -> None:
-    columns = [
-        "converged",
-        "seconds",
-        "estimate, in its standard errors",
-        "standard error",
-        "error",
-    ]
+    columns = ["converged", "estimate, in its standard errors", "standard error", "residual error"]
     header(f"worst of {seeds} seeds, beside NONMEM", [*columns, "our objective", "its objective"])
     for name in names or whole_studies.NONMEM:
         study, published = whole_studies.STUDIES[name](folder), whole_studies.NONMEM[name]
-        fits, seconds = zip(*(timed(study.fit, seed) for seed in range(seeds)), strict=True)
-        misses = np.array([_misses(fit, study, published) for fit in fits])
-        estimate, standard_error, error, objective = misses.max(axis=0)
-        cells = [str(sum(fit.converged for fit in fits)), f"{max(seconds):.1f}", f"{estimate:.2f}"]
-        cells += [f"{standard_error:.0%}", f"{error:.1%}", f"{objective:.1f}"]
-        row(name, [*cells, f"{published.objective or ''}"])
+        fits = [study.fit(seed) for seed in range(seeds)]
+        misses = np.max([_misses(fit, study, published) for fit in fits], axis=0)
+        cells = "{:.2f} {:.0%} {:.1%} {:.1f}".format(*misses).split()
+        row(name, [str(sum(fit.converged for fit in fits)), *cells, f"{published.objective or ''}"])
 
 
 def _misses(fit, study: Study, published: whole_studies.Published) -> list[float]:

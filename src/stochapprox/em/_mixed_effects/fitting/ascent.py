@@ -17,14 +17,18 @@ _UNSEEN = 1e-10  # in log-likelihood, over an entry's scale: less is rounding
 
 
 class Quadratic:
-    """An information matrix, in `units` that make its diagonal 1, by its eigenvectors."""
+    """An information matrix, by its eigenvectors in `units` that make its diagonal 1.
+
+    No unit is longer than its entry's scale, so that an entry which the data hardly see has a small
+    eigenvalue, and damping holds it back before the rest.
+    """
 
     def __init__(self, information: Array, scales: Array, error: Array | None = None) -> None:
         """`error` is one sample of the matrix's Monte Carlo error. No curvature counts as less."""
         self.scales = scales
         diagonal = abs(information.diagonal())
         curved = diagonal * scales**2 > _UNSEEN
-        self.units = np.where(curved, 1 / np.sqrt(diagonal), scales)
+        self.units = np.fmin(1 / np.sqrt(diagonal), scales)
         scaled = information * np.outer(self.units * curved, self.units * curved)
         self.eigenvalues, vectors = np.linalg.eigh(np.nan_to_num(scaled, posinf=0, neginf=0))
         self.directions = self.units[:, None] * vectors
@@ -49,8 +53,12 @@ class Quadratic:
         return gradient + self.directions @ np.copysign(lacking, slopes) / self.units**2
 
     def gains(self, gradients: Array) -> Array:
-        """What Newton's step promises, for each row: half its squared length in standard errors."""
-        return np.square(gradients @ self.directions) @ (0.5 / self._curvatures)
+        """What Newton's step promises, for each row: half its squared length in standard errors.
+
+        Where the curvature is lost in its noise, there are no standard errors to measure by.
+        """
+        measured = abs(self.eigenvalues) > 2 * self.noise
+        return np.square(gradients @ self.directions) @ (0.5 * measured / self._curvatures)
 
 
 def objective(sample: Sequence[Draws], transports: Sequence[Transport]) -> Callable[[Array], float]:

@@ -2,7 +2,7 @@
 
 EM crawls where the data say little about each subject, and Newton's method does not. An iteration
 takes two independent samples. Their mean gives the step, and their difference its Monte Carlo
-error. The second has wider finite differences too, so that a kink shows as a disagreement.
+error.
 """
 
 from collections.abc import Callable
@@ -26,8 +26,7 @@ from stochapprox.em._mixed_effects.sampling.transport import Transport
 _MIN_INFORMATION = 0.3  # of a subject's data over the prior's, for its draws to keep their φ
 # The finite differences' steps
 _STEP = 0.05  # in standard errors for a direct input
-_LOOSE_STEP = 0.02  # and in deviations for a direction of φ
-_WIDER = 3
+_LOOSE_STEP = 0.03  # and in deviations for a direction of φ
 
 # In log-likelihood, where a move of one standard error is worth ½.
 _CONVERGED_GAIN = 1e-3  # a last step of about 0.05 standard errors
@@ -72,21 +71,21 @@ class Newton:
             transports.append(Transport(cohort, sampler.vector, pinned, seen))
         return transports
 
-    def measure(self) -> Measurement:
-        """It also fits the proposals to its draws."""
+    def measure(self, widening: float = 1) -> Measurement:
+        """`widening` multiplies the direct inputs' steps. The proposals learn from the draws."""
         sampler, population, free = self.sampler, self.population, self.free
         sampler.settle()
         self.seen = resolutions(population, sampler.vector, sampler.centres, self.seen)
         transports = self.transports()
-        steps = _STEP * self.seen.direct / np.sqrt(population.subjects)
+        steps = widening * _STEP * self.seen.direct / np.sqrt(population.subjects)
         scores = np.empty((2, population.subjects, len(free)))
         informations = np.zeros((2, len(free), len(free)))
         sample: list[Draws] = []
         values = np.empty((2, population.subjects))
         for pair in zip(sampler.sample(), sampler.sample(), strict=True):
-            for half, (draws, width) in enumerate(zip(pair, (1, _WIDER), strict=True)):
+            for half, draws in enumerate(pair):
                 transport = transports[draws.batch.number]
-                own = derivatives(draws, transport, width * steps, width * _LOOSE_STEP)
+                own = derivatives(draws, transport, steps, _LOOSE_STEP)
                 scores[half, draws.batch.cohort.subjects] = own.scores
                 values[half, draws.batch.cohort.subjects] = draws.log_marginals - draws.log_control
                 informations[half] += own.information

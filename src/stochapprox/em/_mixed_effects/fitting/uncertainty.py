@@ -12,6 +12,7 @@ from stochapprox.em._mixed_effects.fitting.newton import Measurement, Newton
 # and are within about half of it.
 _WANTED_GAP, _NEEDED_GAP, _TOLERABLE_GAP = 0.02, 0.12, 0.15
 _MAX_ROUNDS = 4
+_WIDER = 3
 
 _DOUBTFUL_EIGENVALUE = 1e-3  # below this, the standard error is checked by moving that far
 _PLAUSIBLE_COSTS = (0.05, 20)  # of that move, which would be ½ if the objective were quadratic
@@ -40,8 +41,19 @@ def uncertainty(newton: Newton, wanted: Array) -> Uncertainty:
         half = newton.latest.losses.sum() / 2
         more = is_noisy and newton.converged and len(frames) < _MAX_ROUNDS
         if not (more and sampler.refine(newton.latest.losses, half, half)):
-            return checks
+            break
         newton.latest = newton.measure()
+
+    # At a kink, the curvature depends on the steps. A random effect smooths a kink away.
+    population = newton.population
+    if (population.is_direct & newton.free[: population.structure.effects]).any():
+        wide = newton.measure(_WIDER).informations.mean(axis=0)
+        by_steps, _ = _from_two_samples(newton, np.array([halves.mean(axis=0), wide]), wanted)
+        return checks._replace(
+            undetermined=checks.undetermined | by_steps.undetermined,
+            unreliable=(checks.unreliable | by_steps.unreliable) & ~by_steps.undetermined,
+        )
+    return checks
 
 
 def _from_two_samples(newton: Newton, halves: Array, wanted: Array) -> tuple[Uncertainty, bool]:

@@ -18,7 +18,7 @@ from stochapprox.em._mixed_effects.sampling.transport import Transport
 # The frames of a subject in one sample, each of twice as many draws as it has random effects
 _FIRST_FRAMES = (8, 64)
 _MIXTURE_FRAMES = 4 * PIECES  # at least
-_MAX_FRAMES = 1024
+_MAX_FRAMES = 8192
 _MAX_DOUBLINGS = 3  # at a time
 _BATCH_DRAWS = 1 << 14  # over the subjects that are sampled together,
 _BATCH_NUMBERS = 1 << 23  # or fewer, if the second derivatives at each would pass this
