@@ -84,6 +84,14 @@ LOANS = (
     "annual_income debt_to_income total_credit_limit total_credit_utilized total_debit_limit "
     "loan_amount interest_rate balance"
 )
+CREDIT = "Seniority Time Age Expenses Income Assets Debt Amount Price"
+VISITS = "visits nvisits ovisits emergency hospital chronic age school income"
+HOUSES = (
+    "Gr_Liv_Area Second_Flr_SF Total_Bsmt_SF Garage_Area Wood_Deck_SF Open_Porch_SF Year_Built "
+    "Bedroom_AbvGr Fireplaces Sale_Price"
+)
+SPAM = "crl.tot dollar bang money n000 make"
+INSURANCE = "income xage educdec outpdol drugdol inpdol mdvis notmdvis num"
 DESIGN = {
     "geyser": Case(partial(table, "MASS", "geyser", "waiting duration"), 3),
     "tumours": Case(lambda: datasets.load_breast_cancer().data, 2),
@@ -99,11 +107,16 @@ DESIGN = {
     "loans": Case(partial(table, "openintro", "loans_full_schema", LOANS), 6),
     "weather": Case(partial(table, "nycflights13", "weather", WEATHER), 8),
     "speech": Case(speech, 16),
+    "credit": Case(partial(table, "modeldata", "credit_data", CREDIT), 6),
+    "doctor visits": Case(partial(table, "AER", "NMES1988", VISITS), 5),
+    "houses": Case(partial(table, "modeldata", "ames", HOUSES), 6),
 }
 # These played no part in the choice of the method or of its constants.
 KEPT_ASIDE = {
     "cells": Case(cells, 3),
     "storms": Case(partial(table, "dplyr", "storms", "lat long wind pressure"), 6),
     "films": Case(partial(table, "ggplot2movies", "movies", "year length rating votes"), 8),
+    "spam": Case(partial(table, "DAAG", "spam7", SPAM), 5),
+    "insurance": Case(partial(table, "sampleSelection", "RandHIE", INSURANCE), 8),
 }
 CASES = DESIGN | KEPT_ASIDE
