@@ -8,13 +8,15 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 from sklearn import mixture
+from sklearn.metrics import adjusted_rand_score
 
-from benchmarks.mixture_data import CASES, Case, fashion
+from benchmarks.mixture_data import CASES, JUDGED, Case, fashion
+from benchmarks.rounded_likelihood import recording_steps, rounded_score
 from benchmarks.tables import header, interleaved, peak_allocated, print_chosen, row, timed
 from stochapprox.em import GaussianMixture
 
@@ -45,32 +47,32 @@ def _fits(kind: type, case: Case, X: np.ndarray, seeds: Iterable[int]) -> list:
     return [_fitted(make(random_state=seed), X) for seed in seeds]
 
 
-def _peer_scores(name: str, X: np.ndarray, held_out: np.ndarray) -> tuple[float, float]:
-    """scikit-learn's mean over its first five fits that succeed, and its best of ten."""
-    tries = (_fits(mixture.GaussianMixture, CASES[name], X, [seed])[0] for seed in range(100))
-    fits = list(islice(filter(None, tries), 10))
-    best = max(fits, key=lambda fit: fit.lower_bound_)
-    return np.mean([fit.score(held_out) for fit in fits[: len(SEEDS)]]), best.score(held_out)
+def _judged(kind: type, name: str, X: np.ndarray, held_out: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each of ten seeds whose fit succeeds: its score, lower bound and held-out labels."""
+    steps, rows = recording_steps(np.r_[X, held_out]), held_out[:JUDGED]
+    fits = filter(None, _fits(kind, CASES[name], X, range(10)))
+    each = [(rounded_score(fit, rows, steps), fit.lower_bound_, fit.predict(rows)) for fit in fits]
+    return tuple(map(np.array, zip(*each, strict=True)))
+
+
+def _agreement(labels: np.ndarray) -> str:
+    pairs = [adjusted_rand_score(*pair) for pair in combinations(labels, 2)]
+    return f"{np.mean(pairs):.2f}"
 
 
 def likelihood() -> None:
-    """The held-out log-likelihood per row, less scikit-learn's."""
-    columns = [
-        "rows × columns",
-        "mixture",
-        "over its defaults",
-        "worst seed",
-        "over its best of 10",
-    ]
-    header("data", [*columns, "fits with a collapse"])
+    """The held-out log probability per row, less scikit-learn's, and how well the seeds agree."""
+    columns = ["rows × columns", "mixture", "over its defaults", "worst seed"]
+    header("data", [*columns, "over its best of 10", "agreement, ours", "its"])
     for name, case, X, held_out in _cases():
-        usual, best = _peer_scores(name, X, held_out)
-        fits = _fits(GaussianMixture, case, X, SEEDS)
-        scores = np.array([fit.score(held_out) for fit in fits])
-        gains = scores.mean() - usual, scores.min() - usual, scores.mean() - best
+        theirs, bounds, their_labels = _judged(mixture.GaussianMixture, name, X, held_out)
+        ours, _, labels = _judged(GaussianMixture, name, X, held_out)
+        usual, best = theirs.mean(), theirs[bounds.argmax()]
+        gains = [
+            f"{gain:+.3f}" for gain in (ours.mean() - usual, ours.min() - usual, ours.mean() - best)
+        ]
         shape = f"{len(X):,} × {X.shape[1]}", f"{case.components} {case.covariance_type}"
-        collapses = sum(fit.collapsed_.any() for fit in fits)
-        row(name, [*shape, *(f"{gain:+.3f}" for gain in gains), str(collapses)])
+        row(name, [*shape, *gains, _agreement(labels), _agreement(their_labels)])
 
 
 def speed() -> None:
@@ -88,36 +90,29 @@ def speed() -> None:
         row(name, [f"{theirs:.3g}", f"{ours:.3g}", f"{theirs / ours:.1f}×"])
 
 
-def _has_spike(fit) -> bool:
-    from stochapprox.em._gaussian_mixture import collapse
-    from stochapprox.em._gaussian_mixture.parameters import MixtureParameters
-
-    parameters = MixtureParameters(fit.covariance_type, fit.weights_, fit.means_, fit.covariances_)
-    return collapse.unearned(parameters, np.full(fit.n_features_in_, fit.reg_covar)).any()
-
-
 def auto() -> None:
     """`n_components="auto"` against a loop of scikit-learn's fits of 1 to 20 components."""
-    columns = ["loop, s", "speed-up", "sizes, ours and its", "BIC less its best"]
-    header("data", [*columns, "less its best without a spike"])
+    columns = ["loop, s", "speed-up", "sizes, ours and its", "held-out gain"]
+    header("data", columns)
     usual = ["geyser", "tumours", "earthquakes", "storms", "weather", "films", "diamonds"]
-    for name, case, X, _ in _cases(usual):
+    for name, case, X, held_out in _cases(usual):
         shared = {"covariance_type": case.covariance_type, "random_state": 0}
         ours, seconds = timed(GaussianMixture("auto", **shared).fit, X)
         loop = [timed(_fitted, mixture.GaussianMixture(size, **shared), X) for size in range(1, 21)]
         total = sum(each for _, each in loop)
         bics = np.array([fit.bic(X) if fit else np.inf for fit, _ in loop])
-        sound = bics[[bool(fit) and not _has_spike(fit) for fit, _ in loop]]
-        gaps = [f"{ours.bic(X) - each.min():+,.0f}" for each in (bics, sound)]
+        steps, rows = recording_steps(np.r_[X, held_out]), held_out[:JUDGED]
+        theirs, _ = loop[bics.argmin()]
+        gain = rounded_score(ours, rows, steps) - rounded_score(theirs, rows, steps)
         sizes = f"{ours.n_components_}, {bics.argmin() + 1}"
-        row(name, [f"{total:.3g}", f"{total / seconds:.0f}×", sizes, *gaps])
+        row(name, [f"{total:.3g}", f"{total / seconds:.0f}×", sizes, f"{gain:+.3f}"])
 
 
 def missing() -> None:
     """An exact iteration of 5 full components on 10,000 rows, with values missing at random."""
     sizes = (5, 10, 50, 100)
     header("missing", [f"{size} columns, ms" for size in sizes])
-    for fraction in (0, 0.1, 0.2, 0.5):
+    for fraction in (0, 0.1, 0.2, 0.5, 0.7, 0.9):
         cells = []
         for size in sizes:
             rng = np.random.default_rng(0)
@@ -133,6 +128,20 @@ def missing() -> None:
             times = interleaved(jobs, 3)
             cells.append(f"{500 * np.median(times[3] - times[1]):.1f}")
         row(f"{fraction:.0%}", cells)
+
+
+def mostly_missing() -> None:
+    """A whole fit of 3 full components to 5000 rows of 100 columns, from 3 clusters."""
+    header("missing", ["seconds", "iterations", "adjusted Rand index"])
+    GaussianMixture(2).fit(np.random.default_rng(0).random((99, 2)))  # compiles
+    for fraction in (0.2, 0.5, 0.7):
+        rng = np.random.default_rng(0)
+        labels = rng.integers(3, size=5000)
+        X = rng.normal(size=(5000, 100)) + 3 * labels[:, None]
+        X[rng.random(X.shape) < fraction] = np.nan
+        fit, seconds = timed(GaussianMixture(3, random_state=0).fit, X)
+        index = adjusted_rand_score(labels, fit.predict(X))
+        row(f"{fraction:.0%}", [f"{seconds:.1f}", str(fit.n_iter_), f"{index:.2f}"])
 
 
 def _start_of(fit) -> dict:
@@ -223,22 +232,24 @@ def figure() -> None:
     import stochapprox as sa
     from stochapprox.em._gaussian_mixture.field import MixtureField
     from stochapprox.em._gaussian_mixture.sources import LocalSource
-    from stochapprox.em._gaussian_mixture.statistics import MomentCoordinates
 
     X = fashion()
     equal = np.full(COMPONENTS, 1 / COMPONENTS)  # given weights make it a plain k-means start
     start = GaussianMixture(COMPONENTS, max_iter=0, weights_init=equal, random_state=0).fit(X)
-    coordinates = MomentCoordinates.around(start._parameters(), start.reg_covar_)
+    first = start._components()
+    objective, scales = start._objective(first, len(X)), np.sqrt(first.pooled_variances())
 
     def field_of(rows):
-        return MixtureField(LocalSource(rows, None, COMPONENTS), coordinates, any_missing=False)
+        return MixtureField(
+            LocalSource(rows, None, COMPONENTS), objective, first.means, scales, False
+        )
 
     def e_step(parameters, rows):
         return field_of(rows).e_step(parameters, None)
 
-    model = (e_step, coordinates.m_step, X)
+    model = (e_step, field_of(X).m_step, X)
     spider = sa.em.SpiderEM(*model, 1000, 30, valid=lambda s: field_of(X).valid(s[None]))
-    solve = partial(sa.solve, x0=coordinates.statistics(start._parameters()), seed=0)
+    solve = partial(sa.solve, x0=field_of(X).statistics(first), seed=0)
     runs = {
         "exact": solve(sa.em.ExactEM(*model), steps=100, trace=1),
         "mini-batch": solve(sa.em.MiniBatchEM(*model, 1000), steps=6000, trace=120),
@@ -247,9 +258,7 @@ def figure() -> None:
     left, right = Figure(figsize=(9, 3.6), layout="constrained").subplots(1, 2, sharex=True)
     for name, run in runs.items():
         field, passes = field_of(X), run.trace.evaluations / len(X)
-        points = [
-            (np.square(field.mean_of_all(s[None])).sum(), field.log_likelihood) for s in run.trace.x
-        ]
+        points = [(np.square(field.mean_of_all(s[None])).sum(), field.value) for s in run.trace.x]
         squares, likelihoods = np.transpose(points)
         left.semilogy(passes, squares, label=name)
         right.plot(passes[1:], likelihoods[1:])
@@ -262,4 +271,5 @@ def figure() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print_chosen(__doc__, likelihood, speed, auto, missing, same_start, iteration, disk, figure)
+    tables = likelihood, speed, auto, missing, mostly_missing, same_start, iteration, disk, figure
+    print_chosen(__doc__, *tables)

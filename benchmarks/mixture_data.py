@@ -20,7 +20,8 @@ from sklearn.decomposition import PCA
 
 FASHION = Path("/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz")
 SPEECH = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
-HELD_OUT = 0.2  # of the rows
+HELD_OUT = 0.2  # of the rows,
+JUDGED = 10_000  # of which at most this many are scored
 
 
 class Case(NamedTuple):

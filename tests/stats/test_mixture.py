@@ -72,14 +72,16 @@ def test_air_quality_with_its_missing_values():
     X = data("airquality")[["Ozone", "Solar.R", "Wind", "Temp"]]
     fit = GaussianMixture().fit(X)
     assert fit.score(X) * len(X) == pytest.approx(-2326.697383, abs=1e-3)
-    assert_allclose(fit.means_, [[41.8712, 184.8468, 9.9575, 77.8824]], atol=1e-3)
+    plain = GaussianMixture(reg_covar=0).fit(X)
+    assert_allclose(plain.means_, [[41.8712, 184.8468, 9.9575, 77.8824]], atol=1e-3)
     assert_allclose(GaussianMixture().fit(X.convert_dtypes()).means_, fit.means_)
 
 
 @quiet
 @each_form
-def test_missing_values_follow_the_conditional_normal(form):
-    X = with_holes(blobs(60, 4, 2, 1)[0], 0.4)
+@pytest.mark.parametrize("fraction", [0.4, 0.7])
+def test_missing_values_follow_the_conditional_normal(form, fraction):
+    X = with_holes(blobs(60, 4, 2, 1)[0], fraction)
     X[0] = np.nan
     shared = {"n_components": 2, "covariance_type": form, "reg_covar": 0}
     before = GaussianMixture(**shared, max_iter=2, random_state=0).fit(X)
@@ -87,7 +89,7 @@ def test_missing_values_follow_the_conditional_normal(form):
 
     joint, filled, spread = np.zeros((60, 2)), np.zeros((60, 2, 4)), np.zeros((60, 2, 4, 4))
     for i, k in np.ndindex(60, 2):
-        mean, cov, known = before.means_[k], before._parameters().matrices()[k], ~np.isnan(X[i])
+        mean, cov, known = before.means_[k], before._components().matrices()[k], ~np.isnan(X[i])
         inner = cov[np.ix_(known, known)]
         density = multivariate_normal(mean[known], inner).pdf(X[i, known]) if known.any() else 1
         gain = cov[:, known] @ np.linalg.inv(inner)
@@ -228,7 +230,7 @@ def test_samples_have_the_fitted_moments(form):
     rows, labels = fit.sample(90_000)
     assert_allclose(np.bincount(labels) / 90_000, fit.weights_, atol=0.01)
     assert_allclose(rows[labels == 1].mean(axis=0), fit.means_[1], atol=0.03)
-    assert_allclose(np.cov(rows[labels == 1].T), fit._parameters().matrices()[1], atol=0.04)
+    assert_allclose(np.cov(rows[labels == 1].T), fit._components().matrices()[1], atol=0.04)
 
 
 @quiet

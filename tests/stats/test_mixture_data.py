@@ -76,7 +76,7 @@ def test_row_order_changes_nothing():
 def test_tight_distant_clusters_keep_their_variance(form):
     X = np.random.default_rng(0).normal(size=(2000, 2)) + np.repeat([[0], [1e5]], 1000, axis=0)
     fit = GaussianMixture(2, covariance_type=form, random_state=0).fit(X)
-    assert_allclose(fit._parameters().matrices(), [np.eye(2)] * 2, atol=0.1)
+    assert_allclose(fit._components().matrices(), [np.eye(2)] * 2, atol=0.1)
 
 
 DEGENERATE = {
@@ -99,7 +99,7 @@ def test_degenerate_data_gives_a_valid_fit(form, method, name):
     fit = GaussianMixture(4, covariance_type=form, method=method, max_iter=10, random_state=0)
     fit.fit(X)
     assert fit.weights_.sum() == pytest.approx(1)
-    assert np.isfinite(np.linalg.cholesky(fit._parameters().matrices())).all()
+    assert np.isfinite(np.linalg.cholesky(fit._components().matrices())).all()
     assert np.isfinite(fit.score_samples(X)).all()
 
 
@@ -196,7 +196,7 @@ def test_a_cluster_sends_only_statistics_and_survives_losing_a_worker(monkeypatc
             return results
 
         def lose_a_worker(self, progress, fit):
-            if len(fit.log_likelihoods) == 3:
+            if len(fit.values) == 3:
                 holder = max(client.has_what().items(), key=lambda each: len(each[1]))[0]
                 os.kill(client.run(os.getpid)[holder], signal.SIGKILL)
                 lost.append(holder)

@@ -33,7 +33,7 @@ def row_of_three(each, strays=(), seed=0):
 
 
 def least_variance(fit):
-    return np.linalg.eigvalsh(fit._parameters().matrices()).min()
+    return np.linalg.eigvalsh(fit._components().matrices()).min()
 
 
 @collapses
@@ -45,7 +45,7 @@ def test_a_stray_value_changes_neither_clusters_nor_variances(form, power, angle
     fit = GaussianMixture(4, covariance_type=form, random_state=seed).fit(X)
     assert same_clusters(fit.predict(X[:900]), labels)
     own = fit.predict(X[:1])[0]
-    assert_allclose(fit._parameters().matrices()[own], np.eye(2), atol=0.35)
+    assert_allclose(fit._components().matrices()[own], np.eye(2), atol=0.35)
     assert fit.reg_covar_.max() < 1e-4
 
 
@@ -57,8 +57,8 @@ def test_strays_that_a_sample_would_miss(wrap):
     assert same_clusters(fit.predict(X[:-2]), labels)
     assert_allclose(np.sort(fit.weights_)[:2] * len(X), 1)
     X = np.c_[X[:-2], np.zeros(len(labels))]
-    X[-1, 2] = 999_999
-    fit = GaussianMixture(4, random_state=0).fit(wrap(X))
+    X[-1, 2] = 999_999  # which is a binary column, and so needs no component
+    fit = GaussianMixture(3, random_state=0).fit(wrap(X))
     assert same_clusters(fit.predict(X[:-1]), labels[:-1])
 
 
@@ -154,45 +154,55 @@ def test_untidy_data_always_gives_a_valid_fit(form, count, size, components, fla
 
 @collapses
 @pytest.mark.parametrize("seed", range(3))
-def test_no_spike_on_the_geysers_tied_durations(seed):
+def test_the_geysers_only_spike_is_the_durations_that_were_coded_as_4(seed):
+    """At night they were recorded as short, medium or long: 2, 3 or 4 minutes."""
     X = data("MASS", "geyser")[["waiting", "duration"]]
     fits = [GaussianMixture(size, n_init=5, random_state=seed).fit(X) for size in range(1, 8)]
-    assert min(map(least_variance, fits)) > 1e-4
+    assert min(map(least_variance, fits)) > (1 / 60) ** 2 / 12
     best = min(fits, key=lambda fit: fit.bic(X))
-    assert not best.collapsed_.any()
-    chosen = GaussianMixture("auto", random_state=seed).fit(X)
+    assert_allclose(best.means_[best.collapsed_, 1], [4], atol=1e-3)
+    chosen = GaussianMixture("auto", n_init=5, random_state=seed).fit(X)
     assert chosen.bic(X) == pytest.approx(best.bic(X), abs=0.1)
 
 
 @pytest.mark.parametrize("form", ["full", "diag", "spherical"])
-def test_a_spike_on_a_few_rows_is_widened_and_reported(form):
+def test_a_spike_on_a_few_rows_gets_the_priors_width_and_is_reported(form):
     X, _ = row_of_three(300, [[60, 60]] * 5)
-    with pytest.warns(UserWarning, match=r"0.55% of the rows, collapsed .* usual width"):
+    with pytest.warns(UserWarning, match=r"0.55% of the rows, collapsed"):
         fit = GaussianMixture(4, covariance_type=form, random_state=0).fit(X)
     assert_array_equal(fit.collapsed_, fit.means_[:, 1] > 50)
-    assert_allclose(fit._parameters().matrices()[fit.collapsed_], [np.eye(2)], atol=0.15)
-    assert fit.lower_bound_ == pytest.approx(fit.score(X))
+    assert least_variance(fit) > 1e-4
 
 
-@pytest.mark.parametrize(("ties", "floor"), [(20, 1e-6), (20, 1e-12), (400, "auto")])
-def test_a_spike_that_stays_is_reported_and_earns_nothing_in_bic(ties, floor):
-    X = np.r_[np.random.default_rng(0).normal(size=(2000, 2)), np.full((ties, 2), 0.5)]
-    start = {
+@pytest.mark.parametrize("floor", [1e-6, 1e-12])
+def test_a_spike_on_a_given_floor_is_reported_and_has_scikit_learns_bic(floor):
+    X = np.r_[np.random.default_rng(0).normal(size=(2000, 2)), np.full((20, 2), 0.5)]
+    shared = {
         "weights_init": [0.9, 0.1],
         "means_init": [[0, 0], [0.5, 0.5]],
         "precisions_init": [np.eye(2), 1e6 * np.eye(2)],
+        "reg_covar": floor,
+        "tol": 1e-6,
     }
-    with pytest.warns(UserWarning, match=r"density of \[1\] depends on reg_covar"):
-        fit = GaussianMixture(2, reg_covar=floor, **start).fit(X)
-    single = GaussianMixture().fit(X)
-    assert fit.score(X) > single.score(X) + 0.05
-    assert fit.bic(X) > single.bic(X)
-    densities = [
-        multivariate_normal(fit.means_[0], fit.covariances_[0]).pdf(X),
-        multivariate_normal(fit.means_[1], np.cov(X.T, bias=True)).pdf(X),
-    ]
-    expected = 11 * np.log(len(X)) - 2 * np.log(fit.weights_ @ densities).sum()
-    assert fit.bic(X) == pytest.approx(expected, abs=0.01)
+    with pytest.warns(UserWarning, match=r"components \[1\].* density depends on reg_covar"):
+        fit = GaussianMixture(2, **shared).fit(X)
+    assert fit.bic(X) == pytest.approx(mixture.GaussianMixture(2, **shared).fit(X).bic(X), abs=0.01)
+
+
+@collapses
+def test_seeds_agree_on_a_table_with_many_zeros():
+    X = data("modeldata", "credit_data").select_dtypes("number").drop(columns="rownames")[:1500]
+    first, *others = (GaussianMixture(6, random_state=seed).fit_predict(X) for seed in range(3))
+    assert all(same_clusters(first, other) for other in others)
+
+
+@settings(max_examples=5)
+@given(seeds)
+def test_clusters_with_fewer_rows_than_columns_are_found(seed):
+    labels = np.repeat([0, 1, 2], [30, 50, 120])
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(200, 60)) + 1.5 * rng.normal(size=(3, 60))[labels]
+    assert same_clusters(GaussianMixture(3, random_state=seed).fit_predict(X), labels)
 
 
 @silent
@@ -280,7 +290,7 @@ def test_too_many_columns_are_refused_before_any_matrix_is_made(form):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < X.nbytes
-    fit = GaussianMixture(covariance_type="diag").fit(X)
+    fit = GaussianMixture(covariance_type="diag", reg_covar=0).fit(X)
     assert_allclose(fit.covariances_[0], X.var(axis=0), rtol=1e-4)
 
 

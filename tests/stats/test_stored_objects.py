@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import stored_objects
 import stored_objects_2
+from sklearn import mixture as sklearn_mixture
 from stored_objects import ANSWERS, STUDY_MODELS, assert_same_answers, plain
 
 import stochapprox as sa
@@ -117,7 +118,8 @@ def test_an_unfitted_mixture_reaches_the_optimum_that_it_reached():
     mixture.fit(stored_objects.clusters(400))
     assert vars(mixture).keys() >= answers.keys()
     assert mixture.converged_
-    assert mixture.lower_bound_ == pytest.approx(answers["lower_bound_"], rel=1e-7)
+    score = mixture.score(stored_objects.clusters(400))  # which was the lower bound, with no prior
+    assert score == pytest.approx(answers["lower_bound_"], rel=1e-7)
     now, then = np.argsort(mixture.weights_), np.argsort(answers["weights_"])
     for name in ("weights_", "means_", "covariances_"):
         expected = np.array(answers[name])[then]
@@ -132,6 +134,28 @@ def test_a_mixture_that_chose_its_size_opens_with_its_scores_and_its_spike():
     assert mixture.n_components_ == mixture.scores_["bic"].idxmin() == 3
     assert mixture.collapsed_.sum() == 1
     assert_same_answers(plain([mixture.score_samples(rows), mixture.bic(rows)]), answers)
+
+
+def test_spikes_of_release_2_keep_their_criteria_until_they_are_fitted_again():
+    rows, entries = pickle.loads((STORED / "mixture-spikes-2.pickle").read_bytes())
+    for opened, answers in entries.values():
+        for mixture in (opened, pickle.loads(pickle.dumps(opened))):
+            now = [mixture.score_samples(rows), mixture.bic(rows), mixture.aic(rows)]
+            assert_same_answers(plain(now), answers)
+        mixture.partial_fit(rows)
+        charge = mixture.aic(rows) + 2 * len(rows) * mixture.score(rows)
+        assert charge == pytest.approx(2 * sklearn_mixture.GaussianMixture._n_parameters(mixture))
+
+
+def test_a_mixture_of_format_3_opens_and_holds_only_plain_data():
+    mixture, rows, answers = pickle.loads((STORED / "mixture-3.pickle").read_bytes())
+    stored_again = pickle.dumps(mixture)
+    now = [mixture.score_samples(rows), mixture.bic(rows), list(mixture.scores_["bic"])]
+    assert_same_answers(plain([*now, mixture.partial_fit(rows).covariances_]), answers)
+    assert stored_again.count(b"stochapprox") == 1
+    assert b"pandas" not in stored_again
+    with pytest.raises(ValueError, match="format 4"):
+        mixture.__setstate__({"_version": 4})
 
 
 @pytest.mark.slow

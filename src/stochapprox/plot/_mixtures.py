@@ -67,17 +67,14 @@ def mixture(
 
 
 def _covariance_matrices(fitted: Any) -> Array:
-    """Shape (K, d, d), from the attributes that scikit-learn's mixtures have too."""
+    """Shape (K, d, d). The mixture may be scikit-learn's."""
     if not hasattr(fitted, "means_"):
         raise ValueError("the mixture has not been fitted: call its fit first")
+    if hasattr(fitted, "_components"):  # ours, which knows which attributes were set by hand
+        return np.asarray(fitted._components().matrices())
     components, size = np.shape(fitted.means_)
-    has_matrices = fitted.covariance_type in ("full", "tied")
-    if hasattr(fitted, "covariances_"):
-        covariances = np.asarray(fitted.covariances_, float)
-    else:  # set by hand
-        factors = np.asarray(fitted.precisions_cholesky_, float)
-        covariances = np.linalg.inv(factors @ factors.mT) if has_matrices else factors**-2
-    if not has_matrices:
+    covariances = np.asarray(fitted.covariances_, float)
+    if fitted.covariance_type not in ("full", "tied"):
         covariances = covariances.reshape(components, -1, 1) * np.eye(size)
     return np.broadcast_to(covariances, (components, size, size))
 

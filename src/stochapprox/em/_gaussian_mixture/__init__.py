@@ -1,10 +1,9 @@
 """Gaussian mixtures. Throughout, there are n rows, d features and K components.
 
-- `estimator` is the interface, `settings` checks its arguments, and `fitter` runs one `fit`.
-  `selection` chooses the size, and `collapse` finds and widens spikes.
-- `search` finds the start, and `size_search` one for each of several sizes, on the rows that
-  `sample` draws and `scales` standardises. They rank `trials` that come from `start`, `growth`,
-  `splits`, `merges` and `point_masses`.
-- `fitting` iterates from there on all the rows of a source, through `field` and `statistics`.
-- `kernels`, `m_step` and `short_em` are the compiled arithmetic.
+- `objective` says what is maximised, and `e_step` and `m_step` are EM's two steps for it.
+- `estimator` is the interface. `settings` checks its arguments, `tables` its data, and `attributes`
+  and `stored` what it keeps. `fitter` runs one `fit`.
+- `search` finds a start for each size by `splits` and `merges`, which run `trials` on the rows that
+  `sample` draws and `columns` describes. `start` makes scikit-learn's random starts.
+- `fitting` iterates from there on all the rows of one of the `sources`, through `field`.
 """

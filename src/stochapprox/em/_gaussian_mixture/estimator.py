@@ -1,6 +1,5 @@
 """`GaussianMixture`: scikit-learn's interface to the fit."""
 
-import copy
 import math
 import warnings
 from collections.abc import Sequence
@@ -21,20 +20,23 @@ from stochapprox._limits import MAX_NUMBERS, check_limit
 from stochapprox._progress import progress_bar
 from stochapprox._solver import run
 from stochapprox.em._gaussian_mixture import (
-    collapse,
+    attributes,
     fitting,
     predictions,
-    selection,
     settings,
+    stored,
     tables,
 )
-from stochapprox.em._gaussian_mixture.columns import ColumnStatistics
+from stochapprox.em._gaussian_mixture.collapse import collapsed
+from stochapprox.em._gaussian_mixture.columns import ColumnRanges
+from stochapprox.em._gaussian_mixture.e_step import Gaussians
 from stochapprox.em._gaussian_mixture.field import MixtureField
 from stochapprox.em._gaussian_mixture.fitter import Fitter
 from stochapprox.em._gaussian_mixture.fitting import MixtureRun
-from stochapprox.em._gaussian_mixture.parameters import MATRIX_TYPES, MixtureParameters
+from stochapprox.em._gaussian_mixture.m_step import factorise
+from stochapprox.em._gaussian_mixture.objective import Objective, bic
+from stochapprox.em._gaussian_mixture.parameters import Components, free_parameters
 from stochapprox.em._gaussian_mixture.sources import DaskSource, LocalSource, Source, is_dask
-from stochapprox.em._gaussian_mixture.statistics import MomentCoordinates
 
 _SEED_LIMIT = 2**31  # scikit-learn's seeds must fit in a C int
 
@@ -46,11 +48,15 @@ class MixtureConvergenceWarning(run.ConvergenceWarning, exceptions.ConvergenceWa
 class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
     """A Gaussian mixture with the interface of `sklearn.mixture.GaussianMixture`.
 
-    The density is Σₖ πₖ N(x; μₖ, Σₖ). EM fits it by maximum likelihood, through the
-    responsibilities rᵢₖ of the components for the rows ::
+    The density is Σₖ πₖ N(x; μₖ, Σₖ). EM maximises the likelihood of the values as they were
+    rounded, with a weak conjugate prior on the covariances. For the responsibilities rᵢₖ ::
 
-        E-step    rᵢₖ ∝ πₖ N(xᵢ; μₖ, Σₖ)
-        M-step    πₖ ∝ Σᵢ rᵢₖ, and μₖ and Σₖ are the rows' mean and covariance, weighted by rᵢₖ
+        E-step    rᵢₖ ∝ πₖ N(xᵢ; μₖ, Σₖ) exp(−½ tr Σₖ⁻¹R)
+        M-step    πₖ ∝ nₖ = Σᵢ rᵢₖ        Σₖ = (nₖ (Sₖ + R) + νΨ) / (nₖ + ν)
+
+    μₖ and Sₖ are the rows' mean and covariance, weighted by rᵢₖ. R is diagonal, with δ² / 12 for a
+    column that was recorded in steps of δ. The prior is ν = 0.005 rows with a covariance Ψ that is
+    no wider than the data's.
 
     EM finds only a local maximum, so its start is the best of a search on a sample of the rows,
     which splits and merges components. On large data the first E-steps read batches, as in
@@ -66,14 +72,13 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
     covariance_type, max_iter, n_init, init_params
     weights_init, means_init, precisions_init, random_state, warm_start, verbose, verbose_interval
         As in scikit-learn. An iteration is a pass over the data, or a round of batches. Each
-        of the `n_init` starts is a whole search. A start that is given, even in part, replaces it.
+        of the `n_init` starts is a search. A start that is given, even in part, replaces it.
     tol : float or "auto"
-        The fit has converged when an exact EM iteration changes the mean log-likelihood by less.
+        The fit has converged when an exact EM iteration changes the objective per row by less.
         "auto" is 0.001, and goes on further where iterations are cheap.
     reg_covar : float or "auto"
-        Added to every variance. "auto" is at most 1e-6 of each column's squared spread, which
-        follows its units and ignores its outliers. It also widens a component that has collapsed
-        onto a few rows.
+        "auto" is R, and the objective above. A number is added to every variance instead, with no
+        prior and no term in the E-step, which is scikit-learn's EM.
     method : {"auto", "exact", "minibatch", "spider"}
         "auto" is "exact" for small data and "minibatch" for large. Each ends with exact iterations.
     batch_size : int, optional
@@ -83,7 +88,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
     ----------
     weights_, means_, covariances_, precisions_, precisions_cholesky_
     converged_, n_iter_, lower_bound_, lower_bounds_, n_features_in_, feature_names_in_
-        As in scikit-learn. For a round of batches, `lower_bounds_` has an estimate.
+        As in scikit-learn. The bounds are the objective per row, estimated for a round of batches.
+        Attributes that are set by hand count, and an error says if they contradict each other.
     n_components_ : int
     scores_ : pandas.DataFrame
         Only if there were several sizes. For each, its `bic`, total `log_likelihood` and number of
@@ -101,6 +107,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
     ----------
     Dempster, Laird and Rubin (1977). Maximum likelihood from incomplete data via the EM algorithm.
     Journal of the Royal Statistical Society, Series B 39.
+
+    Fraley and Raftery (2007). Bayesian regularization for normal mixture estimation and model-based
+    clustering. Journal of Classification 24. The prior.
 
     Ghahramani and Jordan (1994). Supervised learning from incomplete data via an EM approach.
     Advances in Neural Information Processing Systems 6. The E-step with missing values.
@@ -165,9 +174,16 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
         tags.input_tags.allow_nan = True
         return tags
 
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.saved(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(stored.opened(state))
+
     def fit(self, X: Any, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to X, of shape (rows, features). A weight of 2 counts a row twice."""
-        draft = copy.copy(self)  # so that an error leaves this estimator as it was
+        draft = object.__new__(type(self))  # so that an error leaves this estimator as it was
+        draft.__dict__.update(self.__dict__)
         cautions = draft._fit(X, sample_weight)
         self.__dict__ = draft.__dict__
         if not self.converged_ and self.max_iter:
@@ -196,33 +212,36 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
             fitter = Fitter(self, source, self._generator(), progress)
             if warm:
                 previous = self.lower_bound_ if self.method_ == "exact" else -math.inf
-                best = fitter.continued(self._parameters(), self.reg_covar_, previous)
+                components = self._components()
+                objective = self._objective(components, source.observations)
+                best = fitter.continued(components, objective, previous)
             elif chooses:
-                best, self.scores_ = selection.by_bic(fitter, sizes)
+                best, self.scores_ = fitter.by_bic(sizes)
             else:
                 best = fitter.of_size(sizes[0])
-            self._store(best.parameters)
-        self.converged_ = best.run.converged
-        self.n_iter_ = len(best.run.log_likelihoods)
-        self.lower_bound_ = best.log_likelihood
-        self.lower_bounds_ = best.run.log_likelihoods
-        self.passes_ = best.run.passes
-        self.method_ = best.run.options.method
-        self.reg_covar_ = best.floor
-        self.collapsed_ = best.collapsed
+            self._store(best.components, best.field.objective)
+        self.converged_ = best.converged
+        self.n_iter_ = len(best.values)
+        self.lower_bound_ = best.value
+        self.lower_bounds_ = best.values
+        self.passes_ = best.passes
+        self.method_ = best.options.method
         self.n_samples_seen_ = source.total_weight
         self._rows_seen = source.count
-
-        cautions = [best.describe_collapse()] if best.collapsed.any() else []
-        return cautions + (selection.cautions(self, source, best) if chooses else [])
+        return fitter.cautions(best, chooses)
 
     @property
     def n_components_(self) -> int:
         return len(self.means_)
 
+    @property
+    def _fitted_form(self) -> str:
+        """As fitted, whatever `set_params` did later."""
+        return getattr(self, "_form", self.covariance_type)
+
     def _check_unchanged(self) -> None:
         fits = self.n_components_ in settings.sizes(self.n_components)
-        if not fits or self.covariance_type != getattr(self, "_form", self.covariance_type):
+        if not fits or self.covariance_type != self._fitted_form:
             raise ValueError("n_components or covariance_type changed, so the fit cannot continue")
         if not hasattr(self, "n_samples_seen_"):
             raise ValueError(
@@ -232,9 +251,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
 
     def _report(self, progress: Any, current: MixtureRun) -> None:
         progress.update()
-        iteration = len(current.log_likelihoods)
+        iteration = len(current.values)
         if self.verbose and iteration % self.verbose_interval == 0:
-            tqdm.write(f"Iteration {iteration}: log-likelihood {current.log_likelihood:.5f}")
+            tqdm.write(f"Iteration {iteration}: log-likelihood {current.value:.5f}")
 
     def partial_fit(self, X: Any, y: object = None, sample_weight: ArrayLike | None = None) -> Self:
         """Update the fit with one more batch of a stream, by online EM.
@@ -248,47 +267,45 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
         settings.check(self)
         self._check_unchanged()
         source = self._source(X, sample_weight)
-        parameters = self._parameters()
-        coordinates = MomentCoordinates.around(parameters, self.reg_covar_)
-        field = MixtureField(source, coordinates, ColumnStatistics.of(source).any_missing)
-        statistics = fitting.update_with_batch(
-            field,
-            past=coordinates.statistics(parameters),
-            seen=self.n_samples_seen_,
-            row_weight=self.n_samples_seen_ / self._rows_seen,
+        components, seen = self._components(), self.n_samples_seen_
+        observations = max(seen, self._rows_seen) + source.observations
+        objective = self._objective(components, observations)
+        scales, missing = (
+            np.sqrt(components.pooled_variances()),
+            ColumnRanges.of(source).any_missing,
         )
-        parameters = coordinates.m_step(statistics)
-        self._store(parameters)
-        self.collapsed_ = collapse.unearned(parameters, self.reg_covar_) > 0
+        field = MixtureField(source, objective, components.means, scales, missing)
+        past = field.statistics(components)
+        statistics = fitting.update_with_batch(field, past, seen, seen / self._rows_seen)
+        self._store(field.m_step(statistics), objective)
         self.converged_ = False
         self.n_iter_ += 1
-        self.lower_bound_ = field.log_likelihood
+        self.lower_bound_ = field.value
         self.n_samples_seen_ += source.total_weight
         self._rows_seen += source.count
         return self
 
-    def _store(self, parameters: MixtureParameters) -> None:
-        self.precisions_cholesky_ = parameters.precisions_cholesky  # first, as this can fail
-        self.weights_ = parameters.weights
-        self.means_ = parameters.means
-        self.covariances_ = parameters.covariances
-        self.precisions_ = parameters.precisions
-        self._form = parameters.covariance_type  # as fitted, whatever `set_params` does later
+    def _store(self, components: Components, objective: Objective) -> None:
+        form = self.covariance_type
+        fitted = attributes.of(components, form)  # first, as this can fail
+        self.collapsed_ = collapsed(components, objective)
+        self.__dict__.update(fitted)
+        self.__dict__.pop("_criterion_covariances", None)
+        self._form = form
+        self.reg_covar_ = objective.floor
+        self._prior_scale = objective.prior_scale if objective.prior_weight else None
 
-    def _parameters(self) -> MixtureParameters:
-        """As in scikit-learn, they may have been set by hand, with precisions for covariances."""
+    def _components(self) -> Components:
         check_is_fitted(self, "means_")
-        form = getattr(self, "_form", self.covariance_type)
-        weights, means = np.asarray(self.weights_, float), np.asarray(self.means_, float)
-        if hasattr(self, "covariances_"):
-            covariances = np.asarray(self.covariances_, float)
-        else:
-            check_is_fitted(self, "precisions_cholesky_")
-            roots = np.asarray(self.precisions_cholesky_, float)
-            covariances = np.linalg.inv(roots @ roots.mT) if form in MATRIX_TYPES else roots**-2
-        parameters = MixtureParameters(form, weights, means, covariances)
-        parameters.check_shapes()
-        return parameters
+        return attributes.read(vars(self), self._fitted_form)
+
+    def _objective(self, components: Components, observations: float) -> Objective:
+        """The one that was fitted, for data of that size."""
+        form, features = self._fitted_form, components.means.shape[1]
+        floor = attributes.variance_floor(getattr(self, "reg_covar_", 0.0), features)
+        if (prior_scale := getattr(self, "_prior_scale", None)) is None:
+            return Objective.plain(form, floor, components.pooled_variances())
+        return Objective.rounded(form, floor, np.array(prior_scale), observations)
 
     def _generator(self) -> Generator:
         """As in scikit-learn, a `random_state` of None draws its seed from `np.random`."""
@@ -317,7 +334,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
         return source
 
     def _each_row(self, predict: Any, X: Any) -> Any:
-        gaussians = self._parameters().for_kernels(any_missing=True)
+        gaussians = attributes.density(self._components())
         return self._fitted_source(X, None).each_row(partial(predict, gaussians))
 
     def predict(self, X: Any) -> Any:
@@ -339,46 +356,43 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
     def fit_predict(self, X: Any, y: object = None, sample_weight: ArrayLike | None = None) -> Any:
         return self.fit(X, sample_weight=sample_weight).predict(X)
 
-    def _totals(
-        self, parameters: MixtureParameters, X: Any, sample_weight: ArrayLike | None
+    def _mean_log_density(
+        self, gaussians: Gaussians, X: Any, sample_weight: ArrayLike | None
     ) -> tuple[float, float]:
-        """The log-likelihood, and the weight of the rows."""
-        gaussians = parameters.for_kernels(any_missing=True)
+        """And the weight of the rows."""
         source = self._fitted_source(X, sample_weight)
         pieces = source.map(predictions.log_likelihood, None, gaussians)
-        return float(sum(pieces)), source.total_weight
-
-    def _without_spikes(self) -> MixtureParameters:
-        parameters = self._parameters()
-        if not np.any(getattr(self, "collapsed_", False)):  # older pickles do not have it
-            return parameters
-        return collapse.without_spikes(parameters, self.reg_covar_)
+        return float(sum(pieces)) / source.total_weight, source.total_weight
 
     def score(self, X: Any, y: object = None, sample_weight: ArrayLike | None = None) -> float:
         """The mean log-likelihood of the rows."""
-        log_likelihood, weight = self._totals(self._parameters(), X, sample_weight)
-        return log_likelihood / weight
+        return self._mean_log_density(attributes.density(self._components()), X, sample_weight)[0]
+
+    def _criterion_terms(self, X: Any, sample_weight: ArrayLike | None) -> tuple[float, int, float]:
+        """The mean rounded log-likelihood, the number of parameters, and the weight of the rows."""
+        components = stored.for_criteria(vars(self), self._components())
+        objective = self._objective(components, 1).without_prior()
+        gaussians, _ = factorise(components, objective, any_missing=True)
+        log_likelihood, weight = self._mean_log_density(gaussians, X, sample_weight)
+        return log_likelihood, free_parameters(self._fitted_form, *components.means.shape), weight
 
     def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
-        """Akaike's criterion. Lower is better. A collapsed component counts as in `bic`."""
-        parameters = self._without_spikes()
-        log_likelihood, _ = self._totals(parameters, X, sample_weight)
-        return 2 * (parameters.degrees_of_freedom - log_likelihood)
+        """Akaike's criterion, from the same likelihood as `bic`. Lower is better."""
+        log_likelihood, parameters, weight = self._criterion_terms(X, sample_weight)
+        return 2 * (parameters - weight * log_likelihood)
 
     def bic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """The Bayesian information criterion. Lower is better.
 
-        A component that is still a spike counts as if it were as wide as the data in the
-        directions in which it collapsed, so that it cannot win by its height.
+        With `reg_covar="auto"` its likelihood allows for the rounding of each column, as the fit's
+        does, so that a spike earns no more than the probability of its value.
         """
-        parameters = self._without_spikes()
-        log_likelihood, weight = self._totals(parameters, X, sample_weight)
-        return parameters.bic(log_likelihood / weight, weight)
+        return bic(*self._criterion_terms(X, sample_weight))
 
     def sample(self, n_samples: int = 1) -> tuple[Array, Array]:
         """Draw rows, in order of component, and return them with their components."""
         count = whole_number("n_samples", n_samples)
-        parameters = self._parameters()
-        numbers = count * parameters.means.shape[1]
+        components = self._components()
+        numbers = count * components.means.shape[1]
         check_limit("n_samples × features", numbers, MAX_NUMBERS, "draw them in parts")
-        return predictions.sample(parameters, count, self._generator())
+        return predictions.sample(components, count, self._generator())

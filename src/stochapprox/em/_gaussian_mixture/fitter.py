@@ -1,60 +1,30 @@
-"""One call of `fit`: find starts on a sample, run EM on all the rows, and deal with a collapse."""
+"""One call of `fit`: find starts on a sample, run EM on all the rows, and choose the size."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.random import Generator
 
 from stochapprox._arguments import Array
-from stochapprox.em._gaussian_mixture import collapse, sample, search, settings, size_search
-from stochapprox.em._gaussian_mixture.columns import ColumnStatistics
+from stochapprox.em._gaussian_mixture import sample, search, settings, start
+from stochapprox.em._gaussian_mixture.collapse import collapsed, constant_directions
+from stochapprox.em._gaussian_mixture.columns import ColumnRanges
 from stochapprox.em._gaussian_mixture.field import MixtureField
-from stochapprox.em._gaussian_mixture.fitting import FitOptions, MixtureRun
-from stochapprox.em._gaussian_mixture.parameters import MixtureParameters
+from stochapprox.em._gaussian_mixture.fitting import MixtureRun
+from stochapprox.em._gaussian_mixture.objective import Objective, bic
+from stochapprox.em._gaussian_mixture.parameters import Components
 from stochapprox.em._gaussian_mixture.sources import LocalSource, Source
-from stochapprox.em._gaussian_mixture.statistics import MomentCoordinates
+from stochapprox.em._gaussian_mixture.trials import Report, Trials, objective_of
 
 _MARGIN = 1e-9  # per row: rounding must not choose between starts that reach the same optimum
-
-
-@dataclass(frozen=True)
-class FinishedFit:
-    """A run of EM, and what became of its result."""
-
-    run: MixtureRun
-    parameters: MixtureParameters
-    log_likelihood: float  # per row
-    collapsed: Array  # (K,) booleans, whether or not they were widened
-
-    @property
-    def floor(self) -> Array:
-        return self.run.field.coordinates.variance_floor
-
-    @cached_property
-    def fair_log_likelihood(self) -> float:
-        """Per row, with nothing earned by a spike."""
-        return self.run.field.score(collapse.without_spikes(self.parameters, self.floor), None)
-
-    def describe_collapse(self) -> str:
-        spikes = collapse.unearned(self.parameters, self.floor) > 0
-        share = self.parameters.weights[self.collapsed].sum()
-        percent = np.format_float_positional(100 * share, 2, fractional=False, trim="-")
-        message = (
-            f"components {np.flatnonzero(self.collapsed).tolist()}, with {percent}% of the "
-            "rows, collapsed onto outliers or tied values. "
-        )
-        if (widened := np.flatnonzero(self.collapsed & ~spikes)).size:
-            message += f"{widened.tolist()} were given the others' usual width. "
-        if spikes.any():
-            message += (
-                f"The density of {np.flatnonzero(spikes).tolist()} depends on reg_covar, so bic "
-                "and aic leave it out. "
-            )
-        return message + "Check those rows, or use fewer components or a larger reg_covar"
+_FIRST_ITERATIONS = 3  # on all the rows, which undo most of a start's fit to its sample's noise
+_LEAST_MEAN_WEIGHT = 0.1  # below this the weights are probably proportions, not counts
+Find = Callable[[Trials, search.SearchPlan], list[Components]]
 
 
 class Fitter:
@@ -65,95 +35,165 @@ class Fitter:
         self.source = source
         self.rng = rng
         self.progress = progress
-        self.columns = ColumnStatistics.of(source)
-        settings.check_columns(mixture, source, self.columns)
+        self.ranges = ColumnRanges.of(source)
+        settings.check_columns(mixture, source, self.ranges)
         self.given_floor = settings.variance_floor(mixture, source.features)
-        self.floor = self.given_floor  # or the first start's, so that all likelihoods compare
+        self.objective: Objective | None = None  # or the first sample's, so that all fits compare
+        if self.given_floor is not None:
+            variances = self.ranges.widths**2 / 12
+            self.objective = Objective.plain(mixture.covariance_type, self.given_floor, variances)
 
-    def of_size(self, count: int) -> FinishedFit:
+    def of_size(self, size: int) -> MixtureRun:
         """The best of `n_init` fits."""
         given = settings.given_start(self.mixture, self.source.features)
-        best, best_score = None, -math.inf
-        for _ in range(int(self.mixture.n_init)):
-            if given:
-                start = self._given_start(count, given)
+        best = None
+        for attempt in range(int(self.mixture.n_init)):
+            if len(given) == len(Components._fields) and self.objective:
+                first = Components(**given)
+            elif given:
+                find = partial(_partition, given.get("means"))
+                first = self._on_sample(find, [size], grows=False)[0]._replace(**given)
             else:
-                start = self._on_sample(search.best_start, [count], self._search_report)
-            outcome = self.finish(start)
-            score = outcome.log_likelihood - self._earned_by_accident(outcome)
-            if best is None or score > best_score + _MARGIN:
-                best, best_score = outcome, score
+                (first,) = self._on_sample(search.best_starts, [size], grows=attempt == 0)
+            run = self._run(first)
+            if best is None or run.value > best.value + _MARGIN:
+                best = run
         assert best is not None
         return best
 
-    def continued(
-        self, parameters: MixtureParameters, floor: Array, previous: float
-    ) -> FinishedFit:
+    def continued(self, first: Components, objective: Objective, previous: float) -> MixtureRun:
         """A warm start. `previous` is as in `MixtureRun.run`."""
-        self.floor = floor if self.given_floor is None else self.given_floor
-        return self.finish(parameters, previous)
+        self.objective = self.objective or objective
+        return self._run(first, previous=previous)
 
-    def starts(self, sizes: Sequence[int]) -> list[size_search.Start]:
-        return self._on_sample(size_search.best_starts, sizes, self._search_report)
+    def by_bic(self, sizes: Sequence[int]) -> tuple[MixtureRun, Any]:
+        """The best fit, and the table of scores.
 
-    @property
-    def _search_report(self) -> search.Report:
-        """A cluster's worker cannot reach the progress bar."""
-        return self.progress.update if isinstance(self.source, LocalSource) else None
+        Every size gets a first score on all the rows. Then the best size and those beside it are
+        fitted to convergence, and so on, until the best one and its neighbours all have been.
+        """
+        sampled = sample.size_for(self.source, sizes[-1], self.mixture.covariance_type)
+        rough = {"method": "exact", "most_iterations": _FIRST_ITERATIONS if sampled else 0}
+        searches = [
+            [
+                self._scored(self._run(first, rough))
+                for first in self._on_sample(search.best_starts, sizes, grows=attempt == 0)
+            ]
+            for attempt in range(int(self.mixture.n_init))
+        ]
+        rows = [min(rivals, key=lambda row: row["bic"]) for rivals in zip(*searches, strict=True)]
+        waiting = set(range(len(sizes)))
+        while True:
+            leader = int(np.argmin([row["bic"] for row in rows]))
+            near = [each for each in (leader, leader - 1, leader + 1) if each in waiting]
+            if not near:
+                break
+            waiting.remove(near[0])
+            run = self._run(rows[near[0]]["run"].components)
+            rows[near[0]] = self._scored(run) | {"converged": run.converged}
+        runs = [row.pop("run") for row in rows]
+        return runs[leader], pd.DataFrame(rows, pd.Index(list(sizes), name="n_components"))
 
-    def _given_start(self, count: int, given: dict[str, Any]) -> MixtureParameters:
-        if given.keys() == {"weights", "means", "covariances"} and self.floor is not None:
-            return MixtureParameters(self.mixture.covariance_type, **given)
-        return replace(self._on_sample(search.plain_start, [count], given.get("means")), **given)
+    def _scored(self, run: MixtureRun) -> dict[str, Any]:
+        components, objective, rows = run.components, run.field.objective, self.source.total_weight
+        log_likelihood = self._field(components, objective.without_prior()).evaluate(
+            components, None
+        )
+        return {
+            "run": run,
+            "bic": bic(log_likelihood, run.degrees_of_freedom, rows),
+            "log_likelihood": rows * log_likelihood,
+            "parameters": run.degrees_of_freedom,
+            "converged": False,
+            "collapsed": bool(collapsed(components, objective).any()),
+        }
 
-    def _on_sample(self, find: Any, sizes: Sequence[int], argument: Any) -> Any:
+    def _on_sample(self, find: Find, sizes: Sequence[int], grows: bool) -> list[Components]:
         source, form = self.source, self.mixture.covariance_type
-        rows = sample.draw(source, self.columns, sizes[-1], form, self.given_floor, self.rng)
-        seed = int(self.rng.integers(2**63))
-        plan = search.SearchPlan(form, self.mixture.init_params, sizes, source.count, seed)
-        found, floor = source.result(source.defer(_with_floor, find, rows, plan, argument))
-        if self.floor is None:
-            self.floor = floor
+        drawn = sample.size_for(source, sizes[-1], form)
+        rows = sample.draw(source, self.ranges, drawn, self.rng)
+        method, seed = self.mixture.init_params, int(self.rng.integers(2**63))
+        sampling = source.count / (drawn or source.count)
+        plan = search.SearchPlan(sizes, sampling, source.observations, method, grows, seed)
+        # A cluster's worker cannot reach the progress bar.
+        report = self.progress.update if isinstance(source, LocalSource) else None
+        task = source.defer(_find_starts, find, rows, plan, form, self.given_floor, report)
+        found, objective = source.result(task)
+        self.objective = self.objective or objective
         return found
 
-    def run(
-        self, start: MixtureParameters, options: FitOptions, previous: float = -math.inf
+    def _field(self, first: Components, objective: Objective) -> MixtureField:
+        ranges = self.ranges
+        return MixtureField(self.source, objective, first.means, ranges.widths, ranges.any_missing)
+
+    def _run(
+        self, first: Components, changes: dict[str, Any] | None = None, previous: float = -math.inf
     ) -> MixtureRun:
-        assert self.floor is not None
-        form, scales = start.covariance_type, self.columns.scales
-        coordinates = MomentCoordinates(form, start.means, scales, self.floor)
-        field = MixtureField(self.source, coordinates, self.columns.any_missing)
-        run = MixtureRun(
-            field, start, options, self.rng, partial(self.mixture._report, self.progress)
-        )
+        assert self.objective is not None
+        options = settings.fit_options(self.mixture, self.source, len(first.weights))
+        options = replace(options, **changes or {})
+        report = partial(self.mixture._report, self.progress)
+        run = MixtureRun(self._field(first, self.objective), first, options, self.rng, report)
         run.run(previous)
         return run
 
-    def options(self, start: MixtureParameters) -> FitOptions:
-        return settings.fit_options(self.mixture, self.source, len(start.weights))
+    def cautions(self, best: MixtureRun, chose_size: bool) -> list[str]:
+        """What the user should be told about the fit that the estimator has stored."""
+        mixture, source, messages = self.mixture, self.source, []
+        if mixture.collapsed_.any():
+            share = mixture.weights_[mixture.collapsed_].sum()
+            percent = np.format_float_positional(100 * share, 2, fractional=False, trim="-")
+            messages.append(
+                f"components {np.flatnonzero(mixture.collapsed_).tolist()}, with {percent}% of the "
+                "rows, collapsed onto outliers or tied values. "
+                + (
+                    "Their density depends on reg_covar, and so do score, bic and aic. Check those "
+                    'rows, or use reg_covar="auto"'
+                    if not best.field.objective.prior_weight
+                    else "If those are not groups of their own, drop the rows or the tied columns"
+                )
+            )
+        if not chose_size:
+            return messages
+        if source.total_weight < _LEAST_MEAN_WEIGHT * source.observations:
+            messages.append(
+                f"BIC counts a weight of 1 as one row, and sample_weight adds up to only "
+                f"{source.total_weight:.3g}. Scale it to add up to the number of observations"
+            )
+        elif flat := constant_directions(best.components, best.field.objective):
+            messages.append(
+                f"{flat} of X's columns are constant, or follow from the others. BIC charges for "
+                "their parameters too, and so may choose too few components: drop them"
+            )
+        elif isinstance(mixture.n_components, str) and mixture.n_components_ == settings.AUTO_LIMIT:
+            messages.append(
+                f'BIC is best at {settings.AUTO_LIMIT} components, the most that "auto" tries. To '
+                "try more, give a range as n_components"
+            )
+        return messages
 
-    def finish(self, start: MixtureParameters, previous: float = -math.inf) -> FinishedFit:
-        """EM to convergence. A floor that the user chose is never widened."""
-        run = self.run(start, self.options(start), previous)
-        parameters, log_likelihood = run.parameters, run.log_likelihood
-        floor = run.field.coordinates.variance_floor
-        parameters.for_kernels(any_missing=False)  # to name a singular covariance
-        collapsed = collapse.unearned(parameters, floor) > 0
-        if collapsed.any() and self.given_floor is None and run.log_likelihoods:
-            parameters = collapse.repaired(parameters, floor, self.source.observations)
-            if parameters is not run.parameters:
-                log_likelihood = run.field.score(parameters, None)
-        return FinishedFit(run, parameters, log_likelihood, collapsed)
 
-    def _earned_by_accident(self, outcome: FinishedFit) -> float:
-        """The part of the log-likelihood that comes from spikes on a few rows."""
-        if self.mixture.n_init == 1 or not outcome.collapsed.any():
-            return 0.0
-        weights = outcome.parameters.weights
-        few = collapse.has_few_rows(self.source.observations * weights, outcome.parameters.stack())
-        return float((few * weights) @ collapse.unearned(outcome.parameters, outcome.floor))
+def _find_starts(
+    find: Find,
+    rows: sample.SearchSample,
+    plan: search.SearchPlan,
+    covariance_type: str,
+    given_floor: Array | None,
+    report: Report,
+) -> tuple[list[Components], Objective]:
+    """This runs where the sample is, and only its result travels.
+
+    A search keeps the objective's safeguards under any `reg_covar`, so no trial becomes singular.
+    """
+    objective = objective_of(rows, covariance_type, plan.observations)
+    if given_floor is not None:
+        objective = objective._replace(floor=np.maximum(objective.floor, given_floor))
+    return find(Trials(rows, objective, report), plan), objective
 
 
-def _with_floor(find: Any, rows: sample.SearchSample, *arguments: Any) -> tuple[Any, Array]:
-    """This runs where the sample is, and only its result travels."""
-    return find(rows, *arguments), rows.automatic_floor
+def _partition(centres: Array | None, trials: Trials, plan: search.SearchPlan) -> list[Components]:
+    """No search, for a user who gave part of a start."""
+    if centres is not None:
+        return [start.from_centres(trials, centres)]
+    rng = np.random.default_rng(plan.seed)
+    return [start.partition(trials, plan.sizes[0], plan.init_params, rng)]

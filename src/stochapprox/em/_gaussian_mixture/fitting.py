@@ -7,7 +7,6 @@ and `ExactEM` give the formulas and their sources.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 from numpy.random import Generator
@@ -19,7 +18,7 @@ from stochapprox._solver.oracles import OracleState
 from stochapprox._solver.schedules import Constant
 from stochapprox.em._finite_sum_em import GuardedSpiderState
 from stochapprox.em._gaussian_mixture.field import MixtureField
-from stochapprox.em._gaussian_mixture.parameters import MixtureParameters
+from stochapprox.em._gaussian_mixture.parameters import Components, free_parameters
 from stochapprox.em._iterate import iterate
 from stochapprox.em._overflow import OVERFLOW, check_overflow
 
@@ -62,36 +61,40 @@ class MixtureRun:
     def __init__(
         self,
         field: MixtureField,
-        start: MixtureParameters,
+        start: Components,
         options: FitOptions,
         rng: Generator,
         report: Callable[["MixtureRun"], None],
     ) -> None:
         self.field = field
-        self.parameters = start
-        self.statistics = field.coordinates.statistics(start)  # of the stochastic stages
+        self.components = start
+        self.statistics = field.statistics(start)  # of the stochastic stages
         check_overflow(self.statistics)
         self.options = options
         self.rng = rng
         self.report = report
-        self.log_likelihoods: list[float] = []  # per row, for each iteration
+        self.values: list[float] = []  # of the objective, for each iteration
         self.passes: list[float] = []  # over the data, by the end of each iteration
         self.last_exact_gain = math.inf
 
     @property
-    def log_likelihood(self) -> float:
-        return self.log_likelihoods[-1] if self.log_likelihoods else -math.inf
+    def value(self) -> float:
+        return self.values[-1] if self.values else -math.inf
 
     @property
     def converged(self) -> bool:
         return abs(self.last_exact_gain) < self.options.tolerance
 
     @property
+    def degrees_of_freedom(self) -> int:
+        return free_parameters(self.field.objective.covariance_type, *self.components.means.shape)
+
+    @property
     def _iterations_left(self) -> int:
-        return self.options.most_iterations - len(self.log_likelihoods)
+        return self.options.most_iterations - len(self.values)
 
     def run(self, previous: float) -> None:
-        """`previous` is the log-likelihood at the exact iteration before the start, or −∞."""
+        """`previous` is the objective at the exact iteration before the start, or −∞."""
         if self.options.method != "exact":
             self._mini_batch_em()
             previous = -math.inf
@@ -99,14 +102,14 @@ class MixtureRun:
             self._spider_em()
         self._exact_em(previous)
 
-    def _record(self, log_likelihood: float) -> None:
-        self.log_likelihoods.append(log_likelihood)
+    def _record(self, value: float) -> None:
+        self.values.append(value)
         self.passes.append(self.field.rows_read / self.field.count)
         self.report(self)
 
     def _advance(self, oracle: OracleState, steps: int, step_size: float) -> None:
         self.statistics = iterate(oracle, self.statistics, steps, Constant(step_size), self.rng)
-        self.parameters = self.field.coordinates.m_step(self.statistics)
+        self.components = self.field.m_step(self.statistics)
 
     def _mini_batch_em(self) -> None:
         """Long steps on batches, which grow whenever their noise hides the progress.
@@ -118,19 +121,19 @@ class MixtureRun:
         least_gain = max(_STALL_IN_TOLERANCES * self.options.tolerance, _MIN_STALL_THRESHOLD)
         validation_size = max(min(_VALIDATION_ROWS, field.count), field.source.least_batch)
         validation = field.batch(self.rng, validation_size)
-        previous = field.score(self.parameters, validation)
+        previous = field.evaluate(self.components, validation)
         while self._iterations_left > 0:
             oracle = MiniBatchState(field, self._enlarged_for_smallest_component(batch_size))
             self._advance(oracle, _BATCHES_PER_ROUND, _MINI_BATCH_STEP_SIZE)
-            self._record(field.score(self.parameters, validation))
-            if self.log_likelihood - previous < least_gain:
+            self._record(field.evaluate(self.components, validation))
+            if self.value - previous < least_gain:
                 batch_size *= _BATCH_GROWTH
                 if not self._is_worth_a_round(batch_size):
                     break
-            previous = self.log_likelihood
+            previous = self.value
 
     def _enlarged_for_smallest_component(self, batch_size: int) -> int:
-        needed = _ROWS_PER_FEATURE * self.field.source.features / self.parameters.weights.min()
+        needed = _ROWS_PER_FEATURE * self.field.source.features / self.components.weights.min()
         return int(min(max(batch_size, needed), _BATCH_GROWTH * batch_size))
 
     def _is_worth_a_round(self, batch_size: int) -> bool:
@@ -138,7 +141,7 @@ class MixtureRun:
         if _BATCH_GROWTH * batch_size > self.field.count:
             return False
         # A batch's noise costs about parameters / (4·rows) of log-likelihood.
-        return 4 * batch_size * self.options.tolerance <= self.parameters.degrees_of_freedom
+        return 4 * batch_size * self.options.tolerance <= self.degrees_of_freedom
 
     def _spider_em(self) -> None:
         """An iteration is an epoch: a full pass, and batches that cost about as much again."""
@@ -151,27 +154,25 @@ class MixtureRun:
             # If a component has already collapsed, the E-step's own error says so.
             oracle = GuardedSpiderState(self.field, batch_size, steps, checks_x0=False)
             self._advance(oracle, steps, step_size)
-            self._record(self.field.log_likelihood)
-            gain = self.log_likelihood - previous
+            self._record(self.field.value)
+            gain = self.value - previous
             if abs(gain) < self.options.goal:
                 break
             if oracle.restarts or gain < 0:
                 step_size /= 2
-            previous = self.log_likelihood
+            previous = self.value
 
     def _exact_em(self, previous: float) -> None:
-        """Iterate on all the rows, until the log-likelihood settles."""
-        arrays = None
-        for arrays in islice(self.field.exact_iterations(self.parameters), self._iterations_left):  # noqa: B007
-            if not math.isfinite(self.field.log_likelihood):
+        """Iterate on all the rows, until the objective settles."""
+        while self._iterations_left > 0:
+            self.components = self.field.iteration(self.components)
+            if not math.isfinite(self.field.value):
                 raise ValueError(OVERFLOW)
-            self._record(self.field.log_likelihood)
-            self.last_exact_gain = self.log_likelihood - previous
+            self._record(self.field.value)
+            self.last_exact_gain = self.value - previous
             if abs(self.last_exact_gain) < self.options.goal:
                 break
-            previous = self.log_likelihood
-        if arrays:
-            self.parameters = MixtureParameters.from_stack(self.parameters.covariance_type, *arrays)
+            previous = self.value
 
 
 def update_with_batch(field: MixtureField, past: Array, seen: float, row_weight: float) -> Array:
@@ -185,7 +186,7 @@ def update_with_batch(field: MixtureField, past: Array, seen: float, row_weight:
     is iterated from s = past. The first iteration is a step of online EM. A batch that moves the
     fit far is worth reading again, so more follow, in proportion to γ.
     """
-    least_rows = max(_MIN_MEMORY, _MEMORY_PER_MEAN * field.coordinates.origins.size)
+    least_rows = max(_MIN_MEMORY, _MEMORY_PER_MEAN * field.origins.size)
     remembered = (row_weight * least_rows) ** (1 - _MEMORY_POWER) * seen**_MEMORY_POWER
     remembered = min(seen, remembered)
     batch_weight = field.source.total_weight
@@ -196,7 +197,8 @@ def update_with_batch(field: MixtureField, past: Array, seen: float, row_weight:
     with progress_bar("iterations", total=iterations) as progress:
         for _ in range(iterations):
             with np.errstate(all="ignore"):  # an overflow ends as the error below
-                statistics = (1 - step_size) * past + step_size * field.em_iteration(statistics)
+                expected = field.e_step(field.m_step(statistics), None)
+                statistics = (1 - step_size) * past + step_size * expected
             check_overflow(statistics)
             progress.update()
     return statistics

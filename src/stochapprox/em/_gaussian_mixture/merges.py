@@ -1,88 +1,92 @@
-"""Merge the pairs of components that lose the least by it."""
+"""Make a mixture smaller, by the merges or the deletions that lose the least."""
 
 import numpy as np
-from numpy.random import Generator
 from scipy.spatial.distance import cdist
+from scipy.special import entr
 
 from stochapprox._arguments import Array
-from stochapprox.em._gaussian_mixture import collapse
 from stochapprox.em._gaussian_mixture.m_step import ROUNDING_MARGIN
-from stochapprox.em._gaussian_mixture.trials import CALL, Components, Trial, Trials
+from stochapprox.em._gaussian_mixture.parameters import Components, outer
+from stochapprox.em._gaussian_mixture.trials import Trials
 
 _NEIGHBOURS = 4  # that a component may merge with
 
 
-def merged(
-    trials: Trials,
-    trial: Trial,
-    count: int,
-    apart: list[tuple[int, int]],
-    noise: float,
-    rng: Generator,
+def reduced(
+    trials: Trials, components: Components, size: int, apart: list[tuple[int, int]]
 ) -> Components:
-    """With `count` pairs merged, other than those to be kept `apart`.
-
-    A pair saves its penalties. It costs the bound on the divergence that its merger adds of
-    Runnalls (2007), "Kullback–Leibler approach to Gaussian mixture reduction", IEEE Transactions on
-    Aerospace and Electronic Systems 43, times a lognormal factor whose deviation is `noise`.
-    """
-    components, penalties = trial.components, trial.penalties
-    size = len(penalties) - count
-    while len(penalties) > size:  # a round can leave only pairs that share a component
+    """Down to that `size`, without undoing the splits that made the pairs to be kept `apart`."""
+    row_weights = trials.sample.rows.weights
+    while (count := len(components.weights)) > size:
+        shares = trials.responsibilities(components)
         firsts, seconds = _neighbours(components, apart)
-        trials.spent += 20 * CALL
-        trials.charge(0, len(firsts))
-        unions = _unions(components, firsts, seconds)
-        own = _entropies(components)
-        costs = (_entropies(unions) - own[firsts] - own[seconds]) * rng.lognormal(
-            0, noise, len(firsts)
-        )
-        costs -= penalties[firsts] + penalties[seconds]
+        unions = _unions(components.take(firsts), components.take(seconds))
+        own = _bounds(components) + entr(shares) @ row_weights
+        doubts = [
+            entr(shares[j] + shares[k]) @ row_weights for j, k in zip(firsts, seconds, strict=True)
+        ]
+        costs = own[firsts] + own[seconds] - _bounds(unions) - doubts
+        losses = _deletion_losses(components.weights, shares, row_weights)
+        losses[np.array(apart, int)] = np.inf
 
-        weights, means, stack = (each.copy() for each in components)
-        used, kept = np.zeros(len(weights), bool), np.ones(len(weights), bool)
-        for pair in costs.argsort():
+        weights, means, covariances = (each.copy() for each in components)
+        used, kept = np.zeros(count, bool), np.ones(count, bool)
+        if losses.min() < costs.min():
+            kept[losses.argmin()] = False
+        for pair in costs.argsort() if kept.all() else []:
             j, k = firsts[pair], seconds[pair]
-            if not (used[j] or used[k]):
-                weights[j], means[j], stack[j] = (each[pair] for each in unions)
+            if kept.sum() > size and not (used[j] or used[k]):
+                weights[j], means[j], covariances[j] = (each[pair] for each in unions)
                 used[j] = used[k] = True
                 kept[k] = False
-                if kept.sum() == size:
-                    break
-        components = Components(weights[kept], means[kept], stack[kept])
-        penalties, apart = np.where(used, 0.0, penalties)[kept], []
+        components = Components(weights / weights[kept].sum(), means, covariances).take(kept)
+        places = kept.cumsum() - 1
+        apart = [(places[j], places[k]) for j, k in apart if not (used[j] or used[k])]
     return components
+
+
+def _deletion_losses(weights: Array, shares: Array, row_weights: Array) -> Array:
+    """Without component k, row i's density is multiplied by (1 − rᵢₖ) / (1 − πₖ).
+
+    That is cheaper than any merge for one whose rows belong to several others.
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        losses = np.log1p(-weights) - np.log1p(-np.minimum(shares, 1)) @ row_weights
+    return np.where(np.isfinite(losses), losses, np.inf)
 
 
 def _neighbours(components: Components, apart: list[tuple[int, int]]) -> tuple[Array, ...]:
     """The first and the second of each pair whose means are near."""
-    weights, means, stack = components
-    within = collapse.within_covariance(weights, stack)
-    points = means / np.sqrt(within.diagonal() if len(within) > 1 else within)
+    points = (components.means - components.means[0]) / np.sqrt(components.pooled_variances())
     distances = cdist(points, points)
     np.fill_diagonal(distances, np.inf)
     for j, k in apart:
         distances[j, k] = distances[k, j] = np.inf
-    near = distances <= np.sort(distances, axis=1)[:, min(_NEIGHBOURS, len(weights)) - 1, None]
+    near = distances <= np.sort(distances, axis=1)[:, min(_NEIGHBOURS, len(points)) - 1, None]
     return np.triu((near | near.T) & np.isfinite(distances)).nonzero()
 
 
-def _unions(components: Components, firsts: Array, seconds: Array) -> Components:
+def _unions(firsts: Components, seconds: Components) -> Components:
     """For each pair, the normal with the same weight, mean and covariance."""
-    weights, means, stack = components
-    totals = weights[firsts] + weights[seconds]
-    part = (weights[seconds] / totals)[:, None, None]
-    shifts = (means[seconds] - means[firsts])[:, None]
-    between = part * (1 - part) * shifts * (shifts.mT if stack.shape[1] > 1 else shifts)
-    covariances = (1 - part) * stack[firsts] + part * stack[seconds] + between
-    if stack.shape[1] > 1:  # a distant pair would round its widths away
-        covariances *= 1 + ROUNDING_MARGIN * np.eye(stack.shape[1])
-    return Components(totals, means[firsts] + (part * shifts)[:, 0], covariances)
+    totals, shifts = firsts.weights + seconds.weights, seconds.means - firsts.means
+    part = (seconds.weights / totals)[:, None, None]
+    between = part * (1 - part) * outer(shifts, firsts.has_matrices)
+    covariances = (1 - part) * firsts.covariances + part * seconds.covariances + between
+    if firsts.has_matrices:  # a distant pair would round its widths away
+        covariances *= 1 + ROUNDING_MARGIN * np.eye(shifts.shape[1])
+    return Components(totals, firsts.means + part[:, 0] * shifts, covariances)
 
 
-def _entropies(components: Components) -> Array:
-    """Each one's, but for a constant, times its weight."""
-    weights, _, stack = components
-    if stack.shape[1] > 1:
-        return weights * np.linalg.slogdet(stack).logabsdet / 2
-    return weights * np.log(stack).sum(axis=(1, 2)) / 2
+def _bounds(components: Components) -> Array:
+    """πₖ (log πₖ − ½ log |Σₖ|). With −meanᵢ rᵢₖ log rᵢₖ, it is k's part of EM's lower bound.
+
+    A merge costs what it loses of that. By the term in Σ alone, it would be the cost of Runnalls
+    (2007), "Kullback–Leibler approach to Gaussian mixture reduction", IEEE Transactions on
+    Aerospace and Electronic Systems 43, which overcharges components that overlap.
+    """
+    weights, _, covariances = components
+    if components.has_matrices:
+        log_determinants = np.linalg.slogdet(covariances).logabsdet
+    else:
+        log_determinants = np.log(covariances).sum(axis=(1, 2))
+    return -entr(weights) - weights * log_determinants / 2

@@ -4,15 +4,14 @@ import numpy as np
 from numpy.random import Generator
 
 from stochapprox._arguments import Array
-from stochapprox.em._gaussian_mixture import e_step
 from stochapprox.em._gaussian_mixture.columns import check_range
-from stochapprox.em._gaussian_mixture.kernels import Gaussians
-from stochapprox.em._gaussian_mixture.parameters import MixtureParameters
+from stochapprox.em._gaussian_mixture.e_step import IMPUTED, POSTERIOR, Gaussians, e_step
+from stochapprox.em._gaussian_mixture.parameters import Components
 
 
-def _posterior(gaussians: Gaussians, rows: Array) -> tuple[Array, Array]:
+def _by_row(gaussians: Gaussians, rows: Array, task: int) -> Array:
     check_range(rows)
-    return e_step.posterior(rows, gaussians)
+    return e_step(rows, np.ones(len(rows)), gaussians, task)[-1]
 
 
 def labels(gaussians: Gaussians, rows: Array) -> Array:
@@ -20,33 +19,30 @@ def labels(gaussians: Gaussians, rows: Array) -> Array:
 
 
 def probabilities(gaussians: Gaussians, rows: Array) -> Array:
-    _, responsibilities = _posterior(gaussians, rows)
-    return responsibilities.T
+    return _by_row(gaussians, rows, POSTERIOR)[:-1].T
 
 
 def log_densities(gaussians: Gaussians, rows: Array) -> Array:
-    values, _ = _posterior(gaussians, rows)
-    return values
+    return _by_row(gaussians, rows, POSTERIOR)[-1]
 
 
 def imputed(gaussians: Gaussians, rows: Array) -> Array:
-    check_range(rows)
-    return e_step.imputed(rows, gaussians)
+    """The rows, with their missing entries replaced by Σₖ rᵢₖ E[xₘ | xₒ, k]."""
+    return np.where(np.isnan(rows), _by_row(gaussians, rows, IMPUTED).T, rows)
 
 
 def log_likelihood(rows: Array, weights: Array, gaussians: Gaussians) -> float:
     return float(np.einsum("i,i", weights, log_densities(gaussians, rows)))
 
 
-def sample(parameters: MixtureParameters, count: int, rng: Generator) -> tuple[Array, Array]:
+def sample(components: Components, count: int, rng: Generator) -> tuple[Array, Array]:
     """Rows in order of component, and their components."""
-    counts = rng.multinomial(count, parameters.weights)
-    covariances = parameters.each_covariance()
+    counts = rng.multinomial(count, components.weights)
     rows = []
-    for component, mean in enumerate(parameters.means):
-        noise = rng.standard_normal((counts[component], len(mean)))
-        if parameters.has_matrices:
-            rows.append(mean + noise @ np.linalg.cholesky(covariances[component]).T)
+    for size, mean, covariance in zip(counts, *components[1:], strict=True):
+        noise = rng.standard_normal((size, len(mean)))
+        if components.has_matrices:
+            rows.append(mean + noise @ np.linalg.cholesky(covariance).T)
         else:
-            rows.append(mean + noise * np.sqrt(covariances[component]))
+            rows.append(mean + noise * np.sqrt(covariance))
     return np.concatenate(rows), np.repeat(np.arange(len(counts)), counts)

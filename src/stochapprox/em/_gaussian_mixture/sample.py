@@ -1,21 +1,16 @@
-"""The rows that a start is found from: all of them, or a sample and the outliers that it missed.
+"""The rows that a search reads: all of them, or a sample and the outliers that it missed.
 
-They are standardised and sorted, so that neither the columns' units, nor the rows' order or
-repetition, can change the start.
+They are sorted and merged, so that neither their order nor their repetition can change a start.
 """
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
 from stochapprox._arguments import Array
-from stochapprox.em._gaussian_mixture import scales
-from stochapprox.em._gaussian_mixture.columns import ColumnStatistics
-from stochapprox.em._gaussian_mixture.parameters import MixtureParameters
+from stochapprox.em._gaussian_mixture.columns import ColumnRanges, ColumnScales
 from stochapprox.em._gaussian_mixture.sources import Source
 
 _MIN_SAMPLE = 10_000  # rows: with fewer, their noise chooses between optima that are close
@@ -23,74 +18,68 @@ _SAMPLE_PER_COMPONENT = 50  # rows,
 _SAMPLE_PER_COLUMN = 10  # or this many for each column of its covariance matrix
 _SAMPLE_FRACTION = 0.03  # of large data, so that the search stays a fixed part of the work,
 _MAX_SAMPLE_NUMBERS = 200_000  # up to this many numbers
+_TAIL = 0.01  # of a column's values at each end, which may be outliers
+_FENCE = 2  # ranges of the other values: beyond 11 standard deviations, for a normal column
 _MAX_OUTLIERS = 200  # where there are more, a sample represents them
 
 
 class Rows(NamedTuple):
     values: Array  # (m, d)
-    weights: Array  # (m,), adding up to 1
+    weights: Array  # (m,)
 
 
-@dataclass(frozen=True)
-class SearchSample:
-    """`rows` holds (x − centres) / scales. `floor` is in those units too."""
-
-    rows: Rows
-    centres: Array
-    scales: Array
-    floor: Array  # never below the automatic one, so that no trial can become singular
-    automatic_floor: Array  # in the data's units
+class SearchSample(NamedTuple):
+    rows: Rows  # whose weights add up to 1
+    scales: ColumnScales
+    ends: Array  # (2, d): each column's least and greatest value
     size: float  # how many observations the rows stand for, which sets how well they can be fitted
-    data_size: float  # how many the whole data has
-    is_whole: bool  # whether it has every row
     any_missing: bool
 
-    @cached_property
-    def log_jacobian(self) -> float:
-        """What standardising adds to the mean log-likelihood."""
-        return float(self.rows.weights @ ~np.isnan(self.rows.values) @ np.log(self.scales))
-
-    def in_data_units(self, parameters: MixtureParameters) -> MixtureParameters:
-        form = parameters.covariance_type
-        stack = parameters.stack() * self.scales
-        stack *= self.scales[:, None] if parameters.has_matrices else self.scales
-        means = self.centres + self.scales * parameters.means
-        return MixtureParameters.from_stack(form, parameters.weights, means, stack)
+    def standardised(self, values: Array) -> Array:
+        """In the columns' units, with the centre for a missing value."""
+        points = (values - self.scales.centres) / self.scales.units
+        return np.nan_to_num(points) if self.any_missing else points
 
 
-def draw(
-    source: Source,
-    columns: ColumnStatistics,
-    components: int,
-    covariance_type: str,
-    floor: Array | None,
-    rng: Generator,
-) -> Any:
-    """The sample, which stays on the cluster if the source is there. No `floor` means "auto"."""
+def size_for(source: Source, components: int, covariance_type: str) -> int | None:
+    """How many rows to draw, or None where a sample would save little."""
     size = min(_SAMPLE_FRACTION * source.count, _MAX_SAMPLE_NUMBERS / source.features)
     each = _SAMPLE_PER_COLUMN * source.features if covariance_type == "full" else 0
     size = int(max(size, _MIN_SAMPLE, components * max(each, _SAMPLE_PER_COMPONENT)))
-    spherical = covariance_type == "spherical"
-    defer, data_size = source.defer, source.observations
-    if source.count <= 2 * size:  # a sample would save little
+    return size if source.count > 2 * size else None
+
+
+def draw(source: Source, ranges: ColumnRanges, size: int | None, rng: Generator) -> Any:
+    """The `SearchSample`, which stays on the cluster if the source is there."""
+    defer = source.defer
+    if size is None:
         rows = defer(_joined, source.deferred_map(Rows, None))
-        return defer(_standardised, rows, columns, spherical, floor, None, data_size)
+        return defer(_prepared, rows, ranges, source.observations)
 
     drawn = defer(_joined, source.deferred_map(Rows, source.draw(rng, size)))
-    low, high = source.result(defer(_fences, drawn, columns))
-    if (columns.minima < low).any() or (columns.maxima > high).any():
+    low, high = source.result(defer(_fences, drawn, ranges))
+    if (ranges.minima < low).any() or (ranges.maxima > high).any():
         outliers = source.deferred_map(_outliers, None, low, high)
         drawn = defer(_with_outliers, drawn, outliers, low, high, source.total_weight)
-    return defer(_standardised, drawn, columns, spherical, floor, size, data_size)
+    return defer(_prepared, drawn, ranges, min(size, source.observations))
 
 
 def _joined(pieces: list[Rows]) -> Rows:
     values, weights = map(np.concatenate, zip(*pieces, strict=True))
-    return Rows(values[weights > 0], weights[weights > 0])
+    return (
+        Rows(values, weights) if weights.all() else Rows(values[weights > 0], weights[weights > 0])
+    )
 
 
-def _fences(rows: Rows, columns: ColumnStatistics) -> tuple[Array, Array]:
-    return scales.fences(rows.values, columns.scales)
+def _fences(rows: Rows, ranges: ColumnRanges) -> tuple[Array, Array]:
+    """Values below the first or above the second are outliers."""
+    ordered = np.sort(rows.values, axis=0)  # NaN goes last
+    last = np.maximum(np.count_nonzero(~np.isnan(ordered), axis=0) - 1, 0)
+    tail, each = (_TAIL * last).astype(int), np.arange(len(last))
+    low, high = ordered[tail, each], ordered[last - tail, each]
+    margin = np.where(high > low, _FENCE * (high - low), _TAIL * ranges.widths)
+    margin = np.fmax(margin, np.spacing(abs(high)))
+    return np.nan_to_num(low) - margin, np.nan_to_num(high) + margin
 
 
 def _remoteness(values: Array, low: Array, high: Array) -> Array:
@@ -128,38 +117,15 @@ def _with_outliers(
     )
 
 
-def _standardised(
-    rows: Rows,
-    columns: ColumnStatistics,
-    spherical: bool,
-    floor: Array | None,
-    drawn: int | None,
-    data_size: float,
-) -> SearchSample:
-    """`drawn` is how many rows were drawn, or None if these are all."""
-    centres, spreads, units = scales.of_columns(rows.values, columns)
-    automatic = scales.variance_floor(spreads, columns, spherical, data_size)
-    if spherical:  # a sphere must stay one
-        units = np.full_like(units, math.sqrt(np.mean(units**2)))
-    return SearchSample(
-        rows=_distinct((rows.values - centres) / units, rows.weights / rows.weights.sum()),
-        centres=centres,
-        scales=units,
-        floor=np.maximum(automatic, 0 if floor is None else floor) / units**2,
-        automatic_floor=automatic,
-        size=data_size if drawn is None else min(drawn, data_size),
-        data_size=data_size,
-        is_whole=drawn is None,
-        any_missing=columns.any_missing,
-    )
-
-
-def _distinct(values: Array, weights: Array) -> Rows:
-    """In the order of a projection on which different rows almost never tie."""
-    direction = np.sin(np.arange(1, values.shape[1] + 1))
-    missing = np.isnan(values)
-    filled = np.where(missing, math.pi, values)
-    order = np.argsort((filled * direction).sum(axis=1))
-    filled = filled[order]
-    firsts = np.flatnonzero(np.r_[True, (filled[1:] != filled[:-1]).any(axis=1)])
-    return Rows(values[order[firsts]], np.add.reduceat(weights[order], firsts))
+def _prepared(rows: Rows, ranges: ColumnRanges, size: float) -> SearchSample:
+    """The distinct rows, in the order of a projection on which different ones almost never tie."""
+    values, total = rows.values, rows.weights.sum()
+    scales = ColumnScales.of(values, rows.weights * (size / total), ranges)
+    points = (values - scales.centres) / scales.units
+    if ranges.any_missing:
+        points[np.isnan(points)] = math.pi
+    order = np.argsort((points * np.sin(np.arange(1, values.shape[1] + 1))).sum(axis=1))
+    points = points[order]
+    firsts = np.flatnonzero(np.concatenate([[True], (points[1:] != points[:-1]).any(axis=1)]))
+    distinct = Rows(values[order[firsts]], np.add.reduceat(rows.weights[order], firsts) / total)
+    return SearchSample(distinct, scales, np.array(ranges[:2]), size, ranges.any_missing)

@@ -1,193 +1,210 @@
-"""Look for the sample's best optimum at one size.
+"""Look for the objective's highest maximum on the sample, at each of several sizes.
 
-A start from k-means competes with a mixture grown by splits. The better then splits several
-components and merges as many pairs, for as long as that helps and the budget lasts, as Fritzke
-(2020), "Breathing k-means", does for k-means.
+1. It grows a mixture from one component by its best splits, as in Verbeek, Vlassis and Kröse
+   (2003), "Efficient greedy learning of Gaussian mixture models", Neural Computation 15.
+2. A start from k-means replaces that, unless it fits worse by more than chance. On few rows,
+   splits find small groups that are accidents. If both reach one maximum, the search ends.
+3. While its budget lasts, it splits some components and removes as many others, as Fritzke (2020),
+   "Breathing k-means", does for k-means. It keeps what gains more than chance.
+
+Only k-means draws random numbers.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from stochapprox._arguments import Array
-from stochapprox.em._gaussian_mixture import growth, merges, point_masses, splits, start
-from stochapprox.em._gaussian_mixture.parameters import MixtureParameters, free_parameters
-from stochapprox.em._gaussian_mixture.sample import SearchSample
-from stochapprox.em._gaussian_mixture.trials import (
-    AFTER_A_SPLIT,
-    CALL,
-    TO_COMPARE,
-    TO_SETTLE,
-    Components,
-    Trial,
-    Trials,
-    better,
-)
+from stochapprox.em._gaussian_mixture import merges, splits, start
+from stochapprox.em._gaussian_mixture.objective import Objective
+from stochapprox.em._gaussian_mixture.parameters import Components, diagonals, free_parameters
+from stochapprox.em._gaussian_mixture.trials import TOLERANCE, Trial, Trials
 
+# The budget for step 3 at K components, in iterations of EM at that size. Growth has already
+# tried each way to make two, so the second part is nothing there.
+_PASSES = 7  # over the rows that the sample left out: about what EM on large data costs afterwards
+_SAMPLE_PASSES = 4  # over the sample, times K − 2. Diagonal covariances get half as many
+
+# The most iterations of a trial
+_AFTER_A_SPLIT = 3  # so that the halves take their places
+_TO_COMPARE = 10
+_TO_SETTLE = 30
 _WORTH_SETTLING = 0.02  # a trial this close to the best, per row, may yet overtake it
-_NOISE = 0.3  # of the logarithms of gains and costs, more after each failure, so that tries differ
-_PATIENCE = 4  # moves that fail in a row
-_POINT_MASSES = 3  # the most that are tried
-_CHANCE = 5  # nats that splitting a normal component gains,
-_CHANCE_PER_PARAMETER = 0.6  # and this for each parameter that it adds: a half, and a margin
 
-# Covariance matrices from few rows fit any partition, so diagonal ones judge better. By the rows
-# for each component and column:
-_AMPLE_SUPPORT = 10  # below this, a search with diagonal covariances takes the place of k-means,
-_LEAST_SUPPORT = 3  # and below this, of the whole search
-
-# The budget, in operations for each row of the data and each component. On large data it is about
-# what the iterations on all the rows cost afterwards.
-_BUDGET = 2000
-_BUDGET_PER_COLUMN = {True: 170, False: 20}  # with covariance matrices, and without
-_SMALL_DATA = 100_000  # rows. Fewer get the budget of this many,
-_SMALL_DATA_FACTOR = 9  # up to so many times their own
-_LEAST_BUDGET = 100 * CALL
-
-Report = Callable[[], object] | None
+_DEVIATIONS = 3  # by which one fit must beat another
+_GROWTH = 1.5  # the most by which a round of splits multiplies the size
+_SAME_WEIGHT = 0.15  # a component keeps its split until its weight changes by this part,
+_SAME_MEAN = 0.3  # or its mean by this many standard deviations
+_ROWS_PER_COLUMN = 5  # for each component. From fewer, covariance matrices fit any partition
 
 
 class SearchPlan(NamedTuple):
-    """What the user asked for."""
-
-    covariance_type: str
-    init_params: str
     sizes: Sequence[int]  # increasing
-    rows: int  # of the whole data
+    sampling: float  # rows of the data for each that was drawn
+    observations: float  # in the whole data
+    init_params: str
+    grows: bool  # only the first of `n_init` searches does, since the others would repeat it
     seed: int
 
 
-def plain_start(sample: SearchSample, plan: SearchPlan, centres: Array | None) -> MixtureParameters:
-    """One partition and no search, for a user who gave part of a start."""
-    trials = Trials(sample, plan.covariance_type)
-    metric = next(start.metrics(trials))
-    if centres is None:
-        rng = np.random.default_rng(plan.seed)
-        components = start.partition(trials, plan.sizes[0], metric, plan.init_params, rng)
-    else:
-        components = start.from_centres(trials, (centres - sample.centres) / sample.scales, metric)
-    return trials.parameters(components)
-
-
-def best_start(sample: SearchSample, plan: SearchPlan, report: Report) -> MixtureParameters:
-    trials = Trials(sample, plan.covariance_type, report)
-    return trials.parameters(Search(trials, plan).of_size(plan.sizes[0]))
+def best_starts(trials: Trials, plan: SearchPlan) -> list[Components]:
+    """Sizes that have too few rows for covariance matrices are searched with diagonal ones."""
+    objective, sample = trials.objective, trials.sample
+    passes = _SAMPLE_PASSES if objective.has_matrices else _SAMPLE_PASSES / 2
+    most = math.inf
+    if objective.covariance_type == "full":
+        values, weights = sample.rows
+        known = (weights @ ~np.isnan(values)).mean() if sample.any_missing else 1.0
+        pairs = sample.size * known**2  # the rows that bear on one covariance
+        most = max(pairs / (_ROWS_PER_COLUMN * (len(objective.floor) + 2)), 1)
+    ample = [size for size in plan.sizes if size <= most]
+    found = Search(trials, plan._replace(sizes=ample), passes).run() if ample else []
+    if scarce := plan.sizes[len(ample) :]:
+        simpler = Objective.rounded(
+            "diag", objective.floor, objective.prior_scale, plan.observations
+        )
+        search = Search(Trials(sample, simpler, trials.report), plan._replace(sizes=scarce), passes)
+        for each in search.run():
+            found.append(trials.run(each._replace(covariances=each.matrices()), 1).components)
+    return found
 
 
 class Search:
-    def __init__(self, trials: Trials, plan: SearchPlan) -> None:
+    def __init__(self, trials: Trials, plan: SearchPlan, sample_passes: float) -> None:
         self.trials = trials
         self.plan = plan
+        self.best: dict[int, Trial] = {}  # by size
+        self.known: list[splits.Split] = []  # of the mixture that was last split
+        self.sample_passes = sample_passes
         self.rng = np.random.default_rng(plan.seed)
-        self.metrics = start.metrics(trials)
+        # A needless component of p parameters gains about χ²ₚ / 2 nats. AIC charges it p, and two
+        # fits of one size that each have such a component differ with a deviation of √p.
+        added = self._parameters(2) - self._parameters(1)
+        self.needless = added / trials.sample.size
+        self.by_chance = _DEVIATIONS * math.sqrt(added) / trials.sample.size
 
-    def budget(self, count: int) -> float:
-        """It grows with the columns more slowly than an iteration does: wide data searches less."""
-        rows = min(_SMALL_DATA_FACTOR * self.plan.rows, max(self.plan.rows, _SMALL_DATA))
-        each = _BUDGET + _BUDGET_PER_COLUMN[self.trials.has_matrices] * self.trials.features
-        return _LEAST_BUDGET + rows * count * each
+    def run(self) -> list[Components]:
+        plan, components = self.plan, self.trials.single()
+        for size in plan.sizes:
+            self._offer(self._grown(components, size) if plan.grows else self._partition(size))
+            components = self.best[size].components
+        waiting = set(plan.sizes) - {1}
+        while contenders := waiting & set(self._leaders()):
+            size = min(contenders)
+            waiting.remove(size)
+            if not (plan.grows and self._k_means_confirms(size)):
+                self._improve(size)
+            self._pass_on(size)
+        return [self.best[size].components for size in plan.sizes]
 
-    def of_size(self, count: int) -> Components:
-        trials, limit = self.trials, self.budget(count)
-        if count == 1:
-            return growth.single(trials)
-        support = trials.sample.size / (count * (trials.features + 2))
-        if not trials.has_matrices or support >= _AMPLE_SUPPORT:
-            first = trials.run(self._from_centres(count).components, TO_SETTLE)
-            return self._best_from(first, limit).components
+    def _parameters(self, size: int) -> int:
+        objective = self.trials.objective
+        return free_parameters(objective.covariance_type, size, len(objective.floor))
 
-        diagonal = self._diagonal(count)
-        if support < _LEAST_SUPPORT and trials.covariance_type == "full":
-            return trials.converge(diagonal, trials.sample.rows, 1)[0]
-        first = trials.run(diagonal, TO_COMPARE)
-        if trials.spent + splits.cost(trials, count) > limit:
-            return first.components
-        return self._best_from(first, limit).components
+    def _leaders(self) -> Sequence[int]:
+        """The best size by BIC, and the next, which may trail only by a misplaced component."""
+        sizes, whole = self.plan.sizes, self.plan.observations
+        optimism = 1 / self.trials.sample.size - 1 / whole  # the sample is easier to fit
+        charge = (optimism + math.log(whole) / whole) / 2
+        scores = [self.best[size].value - charge * self._parameters(size) for size in sizes]
+        leader = scores.index(max(scores))
+        return sizes[leader : leader + 2]
 
-    def _diagonal(self, count: int) -> Components:
-        simpler = Trials(self.trials.sample, "diag", self.trials.report)
-        weights, means, variances = Search(simpler, self.plan).of_size(count)
-        self.trials.spent += simpler.spent
-        return Components(weights, means, variances * np.eye(simpler.features))
+    def _partition(self, size: int) -> Components:
+        return start.partition(self.trials, size, self.plan.init_params, self.rng)
 
-    def _from_centres(self, count: int) -> Trial:
-        metric, method = next(self.metrics), self.plan.init_params
-        components = start.partition(self.trials, count, metric, method, self.rng)
-        return self.trials.run(components, TO_COMPARE)
+    def _k_means_confirms(self, size: int) -> bool:
+        """Offer its start, and say whether that reached the very maximum that growth did."""
+        grown = self.best[size].value
+        replaced = self._offer(self._partition(size), margin=-self.by_chance)
+        return replaced and abs(self.best[size].value - grown) < TOLERANCE
 
-    def _best_from(self, first: Trial, limit: float) -> Trial:
-        trials, count = self.trials, len(first.penalties)
-        # If plain EM falls onto a tie of many rows, such ties are the data's nature, and count.
-        # Otherwise they earn nothing, or rounded values would lure the search from the clusters.
-        if trials.has_spike_on_many_rows(first.components):
-            trials.counts_common_ties = True
-            first = trials.judge(first.components, first.log_likelihood)
-        proposed = splits.propose(trials, first.components, range(count), self.rng)
-        if not self._any_is_real(proposed):
-            return first
-        if trials.spent + growth.cost(trials, count) < limit:
-            components = growth.Growth(trials, self.rng).grown(growth.single(trials), count)
-            grown = trials.run(components, TO_COMPARE)
-            if better(first, grown) is grown:
-                return self._with_point_masses(self.improved(grown, limit))
-        return self._with_point_masses(self.improved(first, limit, proposed))
+    def _offer(self, components: Components, margin: float | None = None) -> bool:
+        """Run EM from there, and keep the result if it beats the best of its size by the margin."""
+        trial = self.trials.run(components, _TO_COMPARE)
+        size = len(components.weights)
+        if holder := self.best.get(size):
+            needed = holder.value + (max(self.by_chance, TOLERANCE) if margin is None else margin)
+            if trial.value > needed - _WORTH_SETTLING:
+                trial = self.trials.run(trial.components, _TO_SETTLE)
+            if not trial.value > needed:
+                return False
+        self.best[size] = trial
+        return True
 
-    def _any_is_real(self, proposed: dict[int, splits.Split]) -> bool:
-        """Whether a split gains more than chance would. If none does, each component is normal."""
-        form, features = self.trials.covariance_type, self.trials.features
-        added = free_parameters(form, 2, features) - free_parameters(form, 1, features)
-        by_chance = (_CHANCE + added * _CHANCE_PER_PARAMETER) / self.trials.sample.size
-        return any(split.gain > by_chance for split in proposed.values())
+    def _ranked_splits(self, components: Components) -> list[tuple[int, splits.Split]]:
+        """Each component's index and its split, the best first."""
+        found, responsibilities = [], None
+        for k in range(len(components.weights)):
+            parent = components.take(slice(k, k + 1))
+            split = next((each for each in self.known if _alike(each.parent, parent)), None)
+            if split is None:
+                if responsibilities is None:
+                    responsibilities = self.trials.responsibilities(components)
+                split = splits.best_split(self.trials, parent, responsibilities[k])
+            found.append(split)
+        self.known = found
+        return sorted(enumerate(found), key=lambda each: -each[1].gain)
 
-    def improved(
-        self, best: Trial, limit: float, proposed: dict[int, splits.Split] | None = None
-    ) -> Trial:
-        """Try moves until they keep failing, and halfway to that a start from new centres."""
-        trials, count = self.trials, len(best.penalties)
-        best = trials.run(best.components, TO_SETTLE)
-        depth, failures = max(2, count // 3), 0
-        if proposed:  # splits that have been paid for are tried, whatever the budget
-            limit = max(limit, trials.spent + CALL)
-        while trials.spent < limit and failures < _PATIENCE:
-            if failures == _PATIENCE // 2:
-                trial = self._from_centres(count)
-            else:
-                if not proposed:
-                    proposed = splits.propose(trials, best.components, range(count), self.rng)
-                if not self._any_is_real(proposed):
-                    break
-                trial = self._moved(best, proposed, depth, _NOISE * (1 + failures))
-            if trial.score > best.score - _WORTH_SETTLING:
-                trial = trials.run(trial.components, TO_SETTLE)
-            if better(best, trial) is trial:
-                best, failures, proposed = trial, 0, None
-            else:
-                failures += 1
-                depth = max(depth // 2, 1)
-        return best
+    def _forget(self, made: dict[int, splits.Split]) -> None:
+        """The larger half of a split may be much like its parent."""
+        self.known = [split for k, split in enumerate(self.known) if k not in made]
 
-    def _moved(
-        self, best: Trial, proposed: dict[int, splits.Split], depth: int, noise: float
-    ) -> Trial:
-        """Split `depth` components, and merge as many other pairs."""
-        count = len(proposed)
-        gains = [proposed[k].gain for k in range(count)] * self.rng.lognormal(0, noise, count)
-        chosen = np.argsort(-gains, kind="stable")[:depth].tolist()
-        larger = splits.applied(best.components, {k: proposed[k] for k in chosen})
-        halves = [(k, second) for second, k in enumerate(chosen, count)]
-        trial = self.trials.run(larger, AFTER_A_SPLIT)
-        moved = merges.merged(self.trials, trial, depth, halves, noise, self.rng)
-        return self.trials.run(moved, TO_COMPARE)
+    def _real(self, ranked: list[tuple[int, splits.Split]]) -> list[tuple[int, splits.Split]]:
+        return [(k, split) for k, split in ranked if split.gain > self.needless]
 
-    def _with_point_masses(self, best: Trial) -> Trial:
+    def _grown(self, components: Components, goal: int) -> Components:
+        while (size := len(components.weights)) < goal:
+            ranked = self._ranked_splits(components)
+            chosen = (self._real(ranked) or ranked)[: min(math.ceil(_GROWTH * size), goal) - size]
+            components = splits.applied(components, dict(chosen))
+            self._forget(dict(chosen))
+            if size + len(chosen) < goal:
+                components = self.trials.run(components, _AFTER_A_SPLIT).components
+        return components
+
+    def _improve(self, size: int) -> None:
+        """Split a third of the components at a time, then fewer, then each one in turn."""
         trials = self.trials
-        if self.plan.covariance_type not in ("full", "diag") or trials.counts_common_ties:
-            return best
-        for tied in point_masses.find(trials, best.components.stack)[:_POINT_MASSES]:
-            trials.counts_common_ties = True
-            best = trials.judge(best.components, best.log_likelihood)
-            components = point_masses.with_component(trials, best, tied, self.rng)
-            if components:
-                best = better(best, trials.run(components, TO_SETTLE))
-        return best
+        passes = _PASSES * (self.plan.sampling - 1) + self.sample_passes * (size - 2)
+        if not passes:
+            return
+        self.best[size] = trials.run(self.best[size].components, _TO_SETTLE)
+        limit = trials.spent + passes * size * len(trials.sample.rows.weights)
+        depth, untried = max(size // 3, 1), None
+        while trials.spent < limit:
+            components = self.best[size].components
+            if untried is None:
+                untried = self._real(self._ranked_splits(components))
+            if not untried:
+                break
+            chosen = dict(untried[:depth])
+            larger = trials.run(splits.applied(components, chosen), _AFTER_A_SPLIT).components
+            halves = [(first, second) for second, first in enumerate(chosen, size)]
+            if self._offer(merges.reduced(trials, larger, size, apart=halves)):
+                self._forget(chosen)
+                untried = None
+            elif len(chosen) > 1:
+                depth = len(chosen) // 2
+            else:
+                del untried[0]
+
+    def _pass_on(self, improved: int) -> None:
+        """Merge down from that size, and split up from it, for as long as the others gain."""
+        sizes, index = self.plan.sizes, self.plan.sizes.index(improved)
+        for larger, size in pairwise(sizes[index::-1]):
+            if not self._offer(merges.reduced(self.trials, self.best[larger].components, size, [])):
+                break
+        for smaller, size in pairwise(sizes[index:]):
+            if not self._offer(self._grown(self.best[smaller].components, size)):
+                break
+
+
+def _alike(earlier: Components, now: Components) -> bool:
+    if abs(earlier.weights[0] / now.weights[0] - 1) > _SAME_WEIGHT:
+        return False
+    return bool(
+        ((earlier.means - now.means) ** 2 < _SAME_MEAN**2 * diagonals(now.covariances)).all()
+    )

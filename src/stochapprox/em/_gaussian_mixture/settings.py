@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from stochapprox._arguments import Array, finite_array, number, one_of, whole_number
-from stochapprox.em._gaussian_mixture import start
-from stochapprox.em._gaussian_mixture.columns import ColumnStatistics
+from stochapprox.em._gaussian_mixture import attributes, start
+from stochapprox.em._gaussian_mixture.columns import ColumnRanges
 from stochapprox.em._gaussian_mixture.fitting import FitOptions
-from stochapprox.em._gaussian_mixture.m_step import CollapseError
 from stochapprox.em._gaussian_mixture.parameters import (
     COVARIANCE_TYPES,
     MATRIX_TYPES,
-    MixtureParameters,
     covariance_shape,
+    stacked,
 )
 from stochapprox.em._gaussian_mixture.sources import Source
 
@@ -35,7 +34,6 @@ _MIN_BATCHES_IN_DATA = 10  # with fewer, a round of batches costs more than a fu
 _BATCHES_IN_DATA = 24  # so that a round of batches costs half a pass,
 _MAX_FIRST_BATCH = 50_000  # or less, on very large data
 _WEIGHT_SUM_TOLERANCE = 1e-5  # lets through weights that were rounded, as to float32
-_SYMMETRY_TOLERANCE = 1e-6  # of the largest entry, likewise
 
 
 def _is_auto(value: Any) -> bool:
@@ -120,8 +118,8 @@ def _describe_matrices(components: int, features: int) -> str:
     )
 
 
-def check_columns(mixture: Any, source: Source, columns: ColumnStatistics) -> None:
-    all_missing = columns.weights == 0
+def check_columns(mixture: Any, source: Source, ranges: ColumnRanges) -> None:
+    all_missing = ranges.minima > ranges.maxima
     if all_missing.any():
         names = getattr(mixture, "feature_names_in_", range(source.features))
         name = names[all_missing.argmax()]
@@ -129,7 +127,7 @@ def check_columns(mixture: Any, source: Source, columns: ColumnStatistics) -> No
 
 
 def variance_floor(mixture: Any, features: int) -> Array | None:
-    """None leaves it to the start."""
+    """None leaves it to the columns' resolution."""
     return None if _is_auto(mixture.reg_covar) else np.full(features, float(mixture.reg_covar))
 
 
@@ -170,7 +168,7 @@ def given_start(mixture: Any, features: int) -> dict[str, Array]:
         value = getattr(mixture, f"{name}_init")
         if value is None:
             continue
-        given[name] = finite_array(f"{name}_init", value)
+        given[name] = np.array(finite_array(f"{name}_init", value), order="C")
         if given[name].shape != shape:
             raise ValueError(f"{name}_init must have shape {shape}, not {given[name].shape}")
     if "weights" in given:
@@ -178,19 +176,7 @@ def given_start(mixture: Any, features: int) -> dict[str, Array]:
         if weights.min() < 0 or abs(weights.sum() - 1) > _WEIGHT_SUM_TOLERANCE:
             raise ValueError("weights_init must not be negative, and must add up to 1")
     if "precisions" in given:
-        precisions = given.pop("precisions")
-        given["covariances"] = _inverse(precisions, mixture.covariance_type, components, features)
+        form, precisions = mixture.covariance_type, given.pop("precisions")
+        stack = stacked(form, precisions, components, features)
+        given["covariances"] = attributes.inverse("precisions_init", stack)
     return given
-
-
-def _inverse(precisions: Array, covariance_type: str, components: int, features: int) -> Array:
-    """The covariances, as the precisions of a mixture that has `precisions` for covariances."""
-    means = np.zeros((components, features))
-    swapped = MixtureParameters(covariance_type, np.ones(components), means, precisions)
-    transposed = precisions.swapaxes(-1, -2) if swapped.has_matrices else precisions
-    try:
-        if np.allclose(precisions, transposed, atol=_SYMMETRY_TOLERANCE * abs(precisions).max()):
-            return swapped.precisions
-    except CollapseError:
-        pass
-    raise ValueError("precisions_init must be symmetric and positive definite")

@@ -216,7 +216,7 @@ class DaskSource(Source):
         return dask.delayed(_on_copies)(function, *arguments)
 
     def result(self, deferred: Any) -> Any:
-        return deferred.compute()
+        return copy.deepcopy(deferred.compute())  # as in `_on_copies`
 
     def each_row(self, work: Callable[[Array], NDArray[Any]]) -> Any:
         template = work(np.empty((0, self.features)))

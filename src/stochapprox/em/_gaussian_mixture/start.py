@@ -1,74 +1,43 @@
-"""Where EM starts: choose centres, and give each the rows nearest to it.
-
-What is nearest depends on a metric, and none that is free of units suits all data. So there are
-several: the columns' spreads without their gaps, their standard deviations, and their covariance.
-"""
-
-from collections.abc import Iterator
-from itertools import cycle, repeat
+"""A start as scikit-learn makes it: choose centres, and give each the rows nearest to it."""
 
 import numpy as np
 from numpy.random import Generator
 
 from stochapprox._arguments import Array
-from stochapprox.em._gaussian_mixture import scales
-from stochapprox.em._gaussian_mixture.trials import CALL, Components, Trials
+from stochapprox._jit import jit
+from stochapprox.em._gaussian_mixture.parameters import Components, diagonal
+from stochapprox.em._gaussian_mixture.trials import Trials
 
 METHODS = ("kmeans", "k-means++", "random", "random_from_data")
 _LLOYD_ITERATIONS = 10  # EM goes on from there, so k-means need not converge
-_NARROW = 1e-10  # of a metric's variance: components so narrow have responsibilities 0 or 1
-_RIDGE = 1e-6  # of each variance, so that collinear columns can be whitened
+_SETTLED = 0.02  # nor go on once no more than this part of the rows change their centre
+_NARROW = 1e-10  # of a squared unit: components so narrow have responsibilities 0 or 1
 
 
-def metrics(trials: Trials) -> Iterator[Array]:
-    """Covariances, each a stack of one, whose Mahalanobis distances serve in turn."""
-    # The sample's own scales, which ignore empty stretches, so that distant clusters stay apart.
-    unit = np.ones((1, 1, trials.features))
-    yield unit
-    if trials.covariance_type == "spherical":
-        yield from repeat(unit)
-    values, weights = trials.sample.rows
-    clipped = np.nan_to_num(np.clip(values, *scales.fences(values, trials.unit_scales)))
-    deviations = clipped - weights @ clipped
-    variances = weights @ deviations**2
-    variances[variances == 0] = 1.0
-    others = [unit * variances]
-    if trials.has_matrices:
-        others.append(((deviations.T * weights) @ deviations + _RIDGE * np.diag(variances))[None])
-    yield from cycle([*others, unit])
-
-
-def from_centres(trials: Trials, centres: Array, metric: Array) -> Components:
+def from_centres(trials: Trials, centres: Array) -> Components:
     """The nearest-centre partition, which is an E-step with narrow components."""
-    count = len(centres)
-    if trials.has_matrices and metric.shape[1] == 1:
-        metric = np.diag(metric.ravel())[None]
-    narrow = Components(np.full(count, 1 / count), centres, _NARROW * metric)
-    return trials.converge(narrow, trials.sample.rows, 1)[0]
+    count, units = len(centres), trials.sample.scales.units
+    narrow = diagonal(_NARROW * units**2, trials.objective.has_matrices)
+    start = Components(np.full(count, 1 / count), centres, narrow[None].repeat(count, axis=0))
+    return trials.run(start, 1).components
 
 
-def partition(trials: Trials, count: int, metric: Array, method: str, rng: Generator) -> Components:
+def partition(trials: Trials, count: int, method: str, rng: Generator) -> Components:
     """A start from the centres that `method` chooses. "kmeans" is Lloyd's, after "k-means++"."""
-    values, weights = trials.sample.rows
-    values = np.nan_to_num(values) if trials.sample.any_missing else values
-    if metric.shape[1] == 1:
-        points = values / np.sqrt(metric[0])
-    else:
-        points = values @ np.linalg.inv(np.linalg.cholesky(metric[0])).T
-    trials.spent += (10 + 2 * count) * CALL
-    if len(values) <= count:
-        centres = np.resize(values, (count, trials.features))
+    sample = trials.sample
+    points, weights = sample.standardised(sample.rows.values), sample.rows.weights
+    if len(points) <= count:
+        centres = np.resize(points, (count, points.shape[1]))
     elif method == "random_from_data":
-        centres = rng.choice(values, count, replace=False, p=weights)
+        centres = rng.choice(points, count, replace=False, p=weights)
     elif method == "random":
-        shares = rng.random((count, len(values))) * weights
-        centres = shares @ values / shares.sum(axis=1, keepdims=True)
+        shares = rng.random((count, len(points))) * weights
+        centres = shares @ points / shares.sum(axis=1, keepdims=True)
     else:
-        seeds = _k_means_plus_plus(points, weights, count, rng)
-        centres = values[seeds]
+        centres = points[_k_means_plus_plus(points, weights, count, rng)]
         if method == "kmeans":
-            centres = _lloyd(trials, values, points, seeds)
-    return from_centres(trials, centres, metric)
+            _lloyd(points, weights, centres)
+    return from_centres(trials, sample.scales.centres + sample.scales.units * centres)
 
 
 def _k_means_plus_plus(points: Array, weights: Array, count: int, rng: Generator) -> Array:
@@ -92,20 +61,29 @@ def _k_means_plus_plus(points: Array, weights: Array, count: int, rng: Generator
     return seeds
 
 
-def _lloyd(trials: Trials, values: Array, points: Array, seeds: Array) -> Array:
-    weights, count = trials.sample.rows.weights, len(seeds)
-    labels = None
-    centres = points[seeds]
+@jit
+def _lloyd(points: Array, weights: Array, centres: Array) -> None:
+    """Move the centres. One that is nearest to no row stays where it is."""
+    count, features = centres.shape
+    labels = np.full(len(points), -1)
     for _ in range(_LLOYD_ITERATIONS):
-        trials.spent += 2 * CALL + points.size * count * 5 + 100 * len(points) * count
-        previous = labels
-        labels = (np.einsum("ij,ij->i", centres, centres) / 2 - points @ centres.T).argmin(axis=1)
-        if previous is not None and (labels == previous).all():
+        totals, sums, changes = np.zeros(count), np.zeros((count, features)), 0
+        for i in range(len(points)):
+            label, least = 0, np.inf
+            for k in range(count):
+                distance = 0.0
+                for j in range(features):
+                    gap = points[i, j] - centres[k, j]
+                    distance += gap * gap
+                if distance < least:
+                    label, least = k, distance
+            changes += label != labels[i]
+            labels[i] = label
+            totals[label] += weights[i]
+            for j in range(features):
+                sums[label, j] += weights[i] * points[i, j]
+        for k in range(count):
+            for j in range(features if totals[k] else 0):
+                centres[k, j] = sums[k, j] / totals[k]
+        if changes <= _SETTLED * len(points):
             break
-        shares = np.zeros((count, len(points)))
-        shares[labels, np.arange(len(points))] = weights
-        totals = shares.sum(axis=1, keepdims=True)
-        shares[totals[:, 0] == 0, seeds[totals[:, 0] == 0]] = 1.0  # an empty one goes back
-        shares /= np.where(totals > 0, totals, 1)
-        centres = shares @ points
-    return shares @ values

@@ -1,0 +1,174 @@
+"""The mixture's objective against its literal formula, and attributes that were set by hand."""
+
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
+from mixtures import FORMS, blobs, each_form, with_holes
+from numpy.testing import assert_allclose
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal, norm
+from sklearn import mixture
+
+from benchmarks.rounded_likelihood import recording_steps, rounded_score
+from stochapprox import plot
+from stochapprox.em import GaussianMixture
+
+pytestmark = pytest.mark.filterwarnings("ignore:components .* collapsed", "ignore:EM did not")
+seeds = st.integers(0, 999)
+PRIOR_ROWS = 0.005
+
+
+def literal_objective(X, weights, means, covariances, rounding, scale):
+    """The rounded log-likelihood, and the prior's penalty."""
+    terms, penalty = [], 0.0
+    for weight, mean, covariance in zip(weights, means, covariances, strict=True):
+        precision = np.linalg.inv(covariance)
+        density = multivariate_normal(mean, covariance).logpdf(X)
+        terms.append(np.log(weight) + density - np.trace(precision @ np.diag(rounding)) / 2)
+        ratio = precision @ scale
+        penalty += PRIOR_ROWS * (np.trace(ratio) - len(mean) - np.log(np.linalg.det(ratio))) / 2
+    return logsumexp(terms, axis=0).sum(), penalty
+
+
+@each_form
+def test_a_fit_is_a_maximum_of_the_literal_objective(form):
+    steps = np.array([1, 0.5, 0.1])
+    X = (blobs(200, spacing=3)[0] / steps).round() * steps
+    fit = GaussianMixture(3, covariance_type=form, tol=1e-13, max_iter=5000, random_state=0).fit(X)
+    assert_allclose(fit.reg_covar_, steps**2 / 12)
+    scale = fit._prior_scale if form in ("full", "tied") else np.diag(fit._prior_scale[0])
+    covariances = fit._components().matrices()
+
+    def objective(weights=fit.weights_, means=fit.means_, covariances=covariances):
+        return np.subtract(*literal_objective(X, weights, means, covariances, steps**2 / 12, scale))
+
+    assert 200 * fit.lower_bound_ == pytest.approx(objective(), abs=1e-8)
+    rounded, _ = literal_objective(X, fit.weights_, fit.means_, covariances, steps**2 / 12, scale)
+    count = mixture.GaussianMixture._n_parameters(fit)
+    assert fit.bic(X) == pytest.approx(count * np.log(200) - 2 * rounded)
+    # Without the prior, the slope in the covariances would be about 0.01.
+    for name, value, direction in [
+        ("weights", fit.weights_, np.array([1, -1, 0])),
+        ("means", fit.means_, np.eye(3)),
+        ("covariances", covariances, np.eye(3)),
+    ]:
+        up, down = (objective(**{name: value + step * direction}) for step in (1e-5, -1e-5))
+        assert abs(up - down) / 2e-5 < 1e-3
+
+
+@settings(max_examples=20)
+@given(st.sampled_from(FORMS), st.floats(0, 0.7), seeds)
+def test_no_iteration_lowers_the_objective(form, missing, seed):
+    X = np.maximum(blobs(80, 5, seed=seed)[0], 0).round(1)
+    X[1:] = with_holes(X[1:], missing)
+    start = {"weights_init": np.full(4, 0.25), "init_params": "random_from_data"}
+    fit = GaussianMixture(4, covariance_type=form, tol=0, max_iter=30, random_state=seed, **start)
+    assert np.diff(fit.fit(X).lower_bounds_).min() > -1e-10
+
+
+@settings(max_examples=15)
+@given(st.floats(0.05, 0.9), st.floats(-3, 3), seeds)
+def test_a_spike_earns_no_more_than_the_probability_of_its_value(share, power, seed):
+    rng, step = np.random.default_rng(seed), 10**power
+    X = step * np.where(rng.random(3000) < share, 0, rng.normal(300, 50, 3000).round())[:, None]
+    fit = GaussianMixture(2, random_state=seed).fit(X)
+    assert_allclose(fit.covariances_[fit.collapsed_], step**2 / 12, rtol=1e-3)
+    deviations = np.sqrt(fit.covariances_[:, 0, 0])
+    edges = norm.cdf(X + np.array([[[step / 2]], [[-step / 2]]]), fit.means_.T, deviations)
+    log_probability = np.log((edges[0] - edges[1]) @ fit.weights_).mean()
+    assert log_probability - 0.1 < fit.lower_bound_ + np.log(step) < log_probability
+
+
+@pytest.mark.parametrize(
+    "untidy",
+    [
+        lambda x: np.r_[x, [7.5, 12.3]],
+        lambda x: np.r_[x, 1e9],
+        lambda x: np.r_[x, x[:2] + 1e-13],
+    ],
+    ids=["a few values off the grid", "an outlier", "floating-point noise"],
+)
+def test_a_columns_step_survives(untidy):
+    column = untidy(np.random.default_rng(0).normal(0, 10, 2000).round())
+    assert GaussianMixture().fit(column[:, None]).reg_covar_ == pytest.approx(1 / 12)
+
+
+def test_a_column_with_no_repeated_value_is_not_taken_for_rounded():
+    assert GaussianMixture().fit([[0], [1], [2], [4]]).reg_covar_ < 1e-8
+
+
+def test_the_benchmarks_judge_gives_each_cells_probability():
+    X = (blobs(300, 2, 2)[0] @ [[1, 1], [0, 0.2]]).round()
+    fit, rows = GaussianMixture(2, random_state=0).fit(X), X[:20]
+    normals = map(multivariate_normal, fit.means_, fit.covariances_)
+    cells = [each.cdf(rows + 0.5, lower_limit=rows - 0.5) for each in normals]
+    expected = np.log(fit.weights_ @ cells).mean()
+    assert rounded_score(fit, rows, recording_steps(X)) == pytest.approx(expected, abs=5e-3)
+
+
+def test_mostly_missing_rows_of_a_nearly_singular_table():
+    X = blobs(200, 25)[0]
+    X[-1] = 1e8
+    X[1:] = with_holes(X[1:], 0.7)
+    assert np.isfinite(GaussianMixture(covariance_type="tied", max_iter=20).fit(X).score(X))
+
+
+@each_form
+@pytest.mark.parametrize(
+    ("name", "factor"), [("precisions_cholesky_", 10), ("precisions_", 100), ("covariances_", 0.01)]
+)
+def test_any_attribute_of_a_fit_that_is_changed_counts(form, name, factor):
+    X, _ = blobs(100)
+    ours = GaussianMixture(2, covariance_type=form, random_state=0).fit(X)
+    theirs = mixture.GaussianMixture(2, covariance_type=form)
+    theirs.weights_, theirs.means_ = ours.weights_, ours.means_
+    theirs.precisions_cholesky_ = 10 * ours.precisions_cholesky_
+    getattr(ours, name)[...] *= factor
+    assert ours.score(X) == pytest.approx(theirs.score(X))
+    assert pickle.loads(pickle.dumps(ours)).score(X) == pytest.approx(theirs.score(X))
+
+
+def test_changed_attributes_reach_samples_plots_and_further_fits():
+    X, _ = blobs(100)
+    fit = GaussianMixture(random_state=0).fit(X)
+    before = fit.sample(5)[0], plot.mixture(fit, ax=Figure().subplots()).lines[0].get_xydata()
+    fit.precisions_cholesky_ = 10 * fit.precisions_cholesky_
+    after = fit.sample(5)[0], plot.mixture(fit, ax=Figure().subplots()).lines[0].get_xydata()
+    for wide, narrow in zip(before, after, strict=True):
+        mean = fit.means_[0, : wide.shape[1]]
+        assert_allclose(wide - mean, 10 * (narrow - mean))
+    score, fit.reg_covar_ = fit.score(X), 50
+    fit.partial_fit(X)
+    assert fit.score(X) > score
+    assert fit.reg_covar_.tolist() == [50] * 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"covariances_": [np.eye(2)], "precisions_": [2 * np.eye(2)]}, "by hand, and disagree"),
+        ({"covariances_": [[[1, 0.5], [0, 1]]]}, "covariances_ must be symmetric"),
+        ({"precisions_": [-np.eye(2)]}, "precisions_ must be symmetric and positive definite"),
+        ({"precisions_cholesky_": [np.zeros((2, 2))]}, "precisions_cholesky_ must be"),
+        ({"weights_": [-1]}, "weights_ must not be negative"),
+        ({"means_": [[0, np.nan]]}, "means_"),
+        ({"reg_covar_": [1, 2, 3]}, "reg_covar_ must be"),
+    ],
+)
+def test_attributes_that_make_no_mixture_are_refused(changes, message):
+    X, _ = blobs(50, 2)
+    fit = GaussianMixture().fit(X)
+    vars(fit).update(changes)
+    with pytest.raises(ValueError, match=message):
+        fit.bic(X)
+
+
+def test_two_attributes_that_are_changed_alike_outvote_the_third():
+    X, _ = blobs(50, 2)
+    fit = GaussianMixture().fit(X)
+    fit.covariances_, fit.precisions_cholesky_ = [4 * np.eye(2)], [np.eye(2) / 2]
+    assert_allclose(fit.score_samples(X), multivariate_normal(fit.means_[0], 4).logpdf(X))
