@@ -1,4 +1,4 @@
-"""Make a mixture smaller, by the merges or the deletions that lose the least."""
+"""Merge the pairs of components that lose the least by it."""
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -12,12 +12,12 @@ from stochapprox.em._gaussian_mixture.trials import Trials
 _NEIGHBOURS = 4  # that a component may merge with
 
 
-def reduced(
+def merged(
     trials: Trials, components: Components, size: int, apart: list[tuple[int, int]]
 ) -> Components:
-    """Down to that `size`, without undoing the splits that made the pairs to be kept `apart`."""
+    """With pairs merged down to that `size`, other than those to be kept `apart`."""
     row_weights = trials.sample.rows.weights
-    while (count := len(components.weights)) > size:
+    while (count := len(components.weights)) > size:  # a round can run out of disjoint pairs
         shares = trials.responsibilities(components)
         firsts, seconds = _neighbours(components, apart)
         unions = _unions(components.take(firsts), components.take(seconds))
@@ -26,33 +26,17 @@ def reduced(
             entr(shares[j] + shares[k]) @ row_weights for j, k in zip(firsts, seconds, strict=True)
         ]
         costs = own[firsts] + own[seconds] - _bounds(unions) - doubts
-        losses = _deletion_losses(components.weights, shares, row_weights)
-        losses[np.array(apart, int)] = np.inf
 
         weights, means, covariances = (each.copy() for each in components)
         used, kept = np.zeros(count, bool), np.ones(count, bool)
-        if losses.min() < costs.min():
-            kept[losses.argmin()] = False
-        for pair in costs.argsort() if kept.all() else []:
+        for pair in costs.argsort():
             j, k = firsts[pair], seconds[pair]
             if kept.sum() > size and not (used[j] or used[k]):
                 weights[j], means[j], covariances[j] = (each[pair] for each in unions)
                 used[j] = used[k] = True
                 kept[k] = False
-        components = Components(weights / weights[kept].sum(), means, covariances).take(kept)
-        places = kept.cumsum() - 1
-        apart = [(places[j], places[k]) for j, k in apart if not (used[j] or used[k])]
+        components, apart = Components(weights, means, covariances).take(kept), []
     return components
-
-
-def _deletion_losses(weights: Array, shares: Array, row_weights: Array) -> Array:
-    """Without component k, row i's density is multiplied by (1 − rᵢₖ) / (1 − πₖ).
-
-    That is cheaper than any merge for one whose rows belong to several others.
-    """
-    with np.errstate(divide="ignore", invalid="ignore"):
-        losses = np.log1p(-weights) - np.log1p(-np.minimum(shares, 1)) @ row_weights
-    return np.where(np.isfinite(losses), losses, np.inf)
 
 
 def _neighbours(components: Components, apart: list[tuple[int, int]]) -> tuple[Array, ...]:

@@ -4,7 +4,7 @@
    (2003), "Efficient greedy learning of Gaussian mixture models", Neural Computation 15.
 2. A start from k-means replaces that, unless it fits worse by more than chance. On few rows,
    splits find small groups that are accidents. If both reach one maximum, the search ends.
-3. While its budget lasts, it splits some components and removes as many others, as Fritzke (2020),
+3. While its budget lasts, it splits some components and merges as many pairs, as Fritzke (2020),
    "Breathing k-means", does for k-means. It keeps what gains more than chance.
 
 Only k-means draws random numbers.
@@ -183,7 +183,7 @@ class Search:
             chosen = dict(untried[:depth])
             larger = trials.run(splits.applied(components, chosen), _AFTER_A_SPLIT).components
             halves = [(first, second) for second, first in enumerate(chosen, size)]
-            if self._offer(merges.reduced(trials, larger, size, apart=halves)):
+            if self._offer(merges.merged(trials, larger, size, apart=halves)):
                 self._forget(chosen)
                 untried = None
             elif len(chosen) > 1:
@@ -195,7 +195,7 @@ class Search:
         """Merge down from that size, and split up from it, for as long as the others gain."""
         sizes, index = self.plan.sizes, self.plan.sizes.index(improved)
         for larger, size in pairwise(sizes[index::-1]):
-            if not self._offer(merges.reduced(self.trials, self.best[larger].components, size, [])):
+            if not self._offer(merges.merged(self.trials, self.best[larger].components, size, [])):
                 break
         for smaller, size in pairwise(sizes[index:]):
             if not self._offer(self._grown(self.best[smaller].components, size)):
