@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from stochapprox._arguments import Array, finite_array
 from stochapprox.em._gaussian_mixture.e_step import Gaussians
 from stochapprox.em._gaussian_mixture.m_step import CollapseError, factorise
-from stochapprox.em._gaussian_mixture.objective import Objective
+from stochapprox.em._gaussian_mixture.objective import MixtureObjective
 from stochapprox.em._gaussian_mixture.parameters import (
     Components,
     covariance_shape,
@@ -31,7 +31,7 @@ _ROUNDED = 1e-4  # relative: lets through values that were computed in float32
 def density(components: Components, any_missing: bool = True) -> Gaussians:
     """The mixture itself, with no term of the objective."""
     zeros = np.zeros(components.means.shape[1])
-    plain = Objective(zeros, zeros, 0.0, zeros[None], 0.0, False, False)
+    plain = MixtureObjective(zeros, zeros, 0.0, zeros[None], 0.0, False, False)
     return factorise(components, plain, any_missing)[0]
 
 

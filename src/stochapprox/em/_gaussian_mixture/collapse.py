@@ -4,7 +4,7 @@ import numpy as np
 
 from stochapprox._arguments import Array
 from stochapprox.em._gaussian_mixture.m_step import ROUNDING_MARGIN, m_step
-from stochapprox.em._gaussian_mixture.objective import Objective
+from stochapprox.em._gaussian_mixture.objective import MixtureObjective
 from stochapprox.em._gaussian_mixture.parameters import Components, diagonals
 
 # Variances, over the least that the objective allows:
@@ -24,7 +24,7 @@ def flat_directions(covariance: Array, least: Array, ratio: float) -> Array:
         return whitener.T @ axes[:, variances < ratio]
 
 
-def collapsed(components: Components, objective: Objective) -> Array:
+def collapsed(components: Components, objective: MixtureObjective) -> Array:
     """Whether each component's rows agree in a direction in which the data vary."""
     weights, means, covariances = components
     # The covariances that the M-step would give if each component's rows were all the same.
@@ -40,7 +40,7 @@ def collapsed(components: Components, objective: Objective) -> Array:
     )
 
 
-def constant_directions(components: Components, objective: Objective) -> int:
+def constant_directions(components: Components, objective: MixtureObjective) -> int:
     """How many there are in which the whole data does not vary."""
     total = components.total_covariance()
     floors = objective.floor + ROUNDING_MARGIN * diagonals(total)

@@ -34,7 +34,7 @@ from stochapprox.em._gaussian_mixture.field import MixtureField
 from stochapprox.em._gaussian_mixture.fitter import Fitter
 from stochapprox.em._gaussian_mixture.fitting import MixtureRun
 from stochapprox.em._gaussian_mixture.m_step import factorise
-from stochapprox.em._gaussian_mixture.objective import Objective, bic
+from stochapprox.em._gaussian_mixture.objective import MixtureObjective, bic
 from stochapprox.em._gaussian_mixture.parameters import Components, free_parameters
 from stochapprox.em._gaussian_mixture.sources import DaskSource, LocalSource, Source, is_dask
 
@@ -285,7 +285,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
         self._rows_seen += source.count
         return self
 
-    def _store(self, components: Components, objective: Objective) -> None:
+    def _store(self, components: Components, objective: MixtureObjective) -> None:
         form = self.covariance_type
         fitted = attributes.of(components, form)  # first, as this can fail
         self.collapsed_ = collapsed(components, objective)
@@ -299,13 +299,13 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self, "means_")
         return attributes.read(vars(self), self._fitted_form)
 
-    def _objective(self, components: Components, observations: float) -> Objective:
+    def _objective(self, components: Components, observations: float) -> MixtureObjective:
         """The one that was fitted, for data of that size."""
         form, features = self._fitted_form, components.means.shape[1]
         floor = attributes.variance_floor(getattr(self, "reg_covar_", 0.0), features)
         if (prior_scale := getattr(self, "_prior_scale", None)) is None:
-            return Objective.plain(form, floor, components.pooled_variances())
-        return Objective.rounded(form, floor, np.array(prior_scale), observations)
+            return MixtureObjective.plain(form, floor, components.pooled_variances())
+        return MixtureObjective.rounded(form, floor, np.array(prior_scale), observations)
 
     def _generator(self) -> Generator:
         """As in scikit-learn, a `random_state` of None draws its seed from `np.random`."""

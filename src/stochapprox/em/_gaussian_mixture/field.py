@@ -13,7 +13,7 @@ from stochapprox._solver.finite_sums import Indices
 from stochapprox.em._finite_sum_em import EMTerms
 from stochapprox.em._gaussian_mixture.e_step import MOMENTS, NOTHING, e_step
 from stochapprox.em._gaussian_mixture.m_step import factorise, m_step, try_to_factorise
-from stochapprox.em._gaussian_mixture.objective import Objective
+from stochapprox.em._gaussian_mixture.objective import MixtureObjective
 from stochapprox.em._gaussian_mixture.parameters import Components, diagonal, outer
 from stochapprox.em._gaussian_mixture.sources import Source
 
@@ -34,7 +34,12 @@ class MixtureField(EMTerms):
     """
 
     def __init__(
-        self, source: Source, objective: Objective, origins: Array, scales: Array, any_missing: bool
+        self,
+        source: Source,
+        objective: MixtureObjective,
+        origins: Array,
+        scales: Array,
+        any_missing: bool,
     ) -> None:
         self.source = source
         self.objective = objective

@@ -16,7 +16,7 @@ from stochapprox.em._gaussian_mixture.collapse import collapsed, constant_direct
 from stochapprox.em._gaussian_mixture.columns import ColumnRanges
 from stochapprox.em._gaussian_mixture.field import MixtureField
 from stochapprox.em._gaussian_mixture.fitting import MixtureRun
-from stochapprox.em._gaussian_mixture.objective import Objective, bic
+from stochapprox.em._gaussian_mixture.objective import MixtureObjective, bic
 from stochapprox.em._gaussian_mixture.parameters import Components
 from stochapprox.em._gaussian_mixture.sources import LocalSource, Source
 from stochapprox.em._gaussian_mixture.trials import Report, Trials, objective_of
@@ -38,10 +38,14 @@ class Fitter:
         self.ranges = ColumnRanges.of(source)
         settings.check_columns(mixture, source, self.ranges)
         self.given_floor = settings.variance_floor(mixture, source.features)
-        self.objective: Objective | None = None  # or the first sample's, so that all fits compare
+        self.objective: MixtureObjective | None = (
+            None  # or the first sample's, so that all fits compare
+        )
         if self.given_floor is not None:
             variances = self.ranges.widths**2 / 12
-            self.objective = Objective.plain(mixture.covariance_type, self.given_floor, variances)
+            self.objective = MixtureObjective.plain(
+                mixture.covariance_type, self.given_floor, variances
+            )
 
     def of_size(self, size: int) -> MixtureRun:
         """The best of `n_init` fits."""
@@ -61,7 +65,9 @@ class Fitter:
         assert best is not None
         return best
 
-    def continued(self, first: Components, objective: Objective, previous: float) -> MixtureRun:
+    def continued(
+        self, first: Components, objective: MixtureObjective, previous: float
+    ) -> MixtureRun:
         """A warm start. `previous` is as in `MixtureRun.run`."""
         self.objective = self.objective or objective
         return self._run(first, previous=previous)
@@ -122,7 +128,7 @@ class Fitter:
         self.objective = self.objective or objective
         return found
 
-    def _field(self, first: Components, objective: Objective) -> MixtureField:
+    def _field(self, first: Components, objective: MixtureObjective) -> MixtureField:
         ranges = self.ranges
         return MixtureField(self.source, objective, first.means, ranges.widths, ranges.any_missing)
 
@@ -180,7 +186,7 @@ def _find_starts(
     covariance_type: str,
     given_floor: Array | None,
     report: Report,
-) -> tuple[list[Components], Objective]:
+) -> tuple[list[Components], MixtureObjective]:
     """This runs where the sample is, and only its result travels.
 
     A search keeps the objective's safeguards under any `reg_covar`, so no trial becomes singular.

@@ -10,7 +10,7 @@ import numpy as np
 from stochapprox._arguments import Array
 from stochapprox._jit import jit
 from stochapprox.em._gaussian_mixture.e_step import LOG_ROOT_2PI, TILE, Gaussians
-from stochapprox.em._gaussian_mixture.objective import Objective
+from stochapprox.em._gaussian_mixture.objective import MixtureObjective
 from stochapprox.em._gaussian_mixture.parameters import Components
 
 _EMPTY_WEIGHT = 1e-10  # below this, a component's statistics are mostly rounding error
@@ -34,7 +34,7 @@ class CollapseError(ValueError):
 
 @jit
 def m_step(
-    totals: Array, firsts: Array, seconds: Array, origins: Array, objective: Objective
+    totals: Array, firsts: Array, seconds: Array, origins: Array, objective: MixtureObjective
 ) -> Components:
     """The maximum of the objective, given mean moments s⁰, s¹ and s² about the origins.
 
@@ -142,7 +142,7 @@ def _all_equal(covariances: Array) -> bool:
 
 @jit
 def try_to_factorise(
-    components: Components, objective: Objective, any_missing: bool
+    components: Components, objective: MixtureObjective, any_missing: bool
 ) -> tuple[Gaussians, float, int]:
     """What the E-step needs, the prior's penalty, and the first singular component or −1.
 
@@ -197,7 +197,7 @@ def try_to_factorise(
 
 
 def factorise(
-    components: Components, objective: Objective, any_missing: bool
+    components: Components, objective: MixtureObjective, any_missing: bool
 ) -> tuple[Gaussians, float]:
     """Raises `CollapseError` if a covariance is singular."""
     gaussians, penalty, singular = try_to_factorise(components, objective, any_missing)

@@ -29,7 +29,7 @@ from stochapprox.em._gaussian_mixture.parameters import (
 PRIOR_ROWS = 0.005  # ν: so few that a sound component is all but the likelihood's own
 
 
-class Objective(NamedTuple):
+class MixtureObjective(NamedTuple):
     floor: Array  # (d,), added to every variance: R, or `reg_covar`
     rounding: Array  # (d,): R, or zeros
     prior_weight: float  # ν / n
@@ -39,7 +39,9 @@ class Objective(NamedTuple):
     spherical: bool
 
     @staticmethod
-    def rounded(covariance_type: str, floor: Array, prior_scale: Array, rows: float) -> "Objective":
+    def rounded(
+        covariance_type: str, floor: Array, prior_scale: Array, rows: float
+    ) -> "MixtureObjective":
         if covariance_type not in MATRIX_TYPES:
             prior_scale = diagonals(prior_scale)[None].copy()
         if len(prior_scale) > 1:
@@ -47,16 +49,16 @@ class Objective(NamedTuple):
         else:
             log_determinant = np.log(prior_scale).sum()
         forms = covariance_type == "tied", covariance_type == "spherical"
-        return Objective(
+        return MixtureObjective(
             floor, floor, PRIOR_ROWS / rows, prior_scale, float(log_determinant), *forms
         )
 
     @staticmethod
-    def plain(covariance_type: str, floor: Array, variances: Array) -> "Objective":
+    def plain(covariance_type: str, floor: Array, variances: Array) -> "MixtureObjective":
         """The likelihood. `variances` are only for a component that has lost all its rows."""
         scale = diagonal(variances, covariance_type in MATRIX_TYPES)
         forms = covariance_type == "tied", covariance_type == "spherical"
-        return Objective(floor, np.zeros_like(floor), 0.0, scale, 0.0, *forms)
+        return MixtureObjective(floor, np.zeros_like(floor), 0.0, scale, 0.0, *forms)
 
     @property
     def has_matrices(self) -> bool:
@@ -68,7 +70,7 @@ class Objective(NamedTuple):
             return "tied" if self.tied else "spherical"
         return "full" if self.has_matrices else "diag"
 
-    def without_prior(self) -> "Objective":
+    def without_prior(self) -> "MixtureObjective":
         return self._replace(prior_weight=0.0)
 
 

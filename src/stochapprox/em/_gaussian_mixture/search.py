@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stochapprox.em._gaussian_mixture import merges, splits, start
-from stochapprox.em._gaussian_mixture.objective import Objective
+from stochapprox.em._gaussian_mixture.objective import MixtureObjective
 from stochapprox.em._gaussian_mixture.parameters import Components, diagonals, free_parameters
 from stochapprox.em._gaussian_mixture.trials import TOLERANCE, Trial, Trials
 
@@ -62,7 +62,7 @@ def best_starts(trials: Trials, plan: SearchPlan) -> list[Components]:
     ample = [size for size in plan.sizes if size <= most]
     found = Search(trials, plan._replace(sizes=ample), passes).run() if ample else []
     if scarce := plan.sizes[len(ample) :]:
-        simpler = Objective.rounded(
+        simpler = MixtureObjective.rounded(
             "diag", objective.floor, objective.prior_scale, plan.observations
         )
         search = Search(Trials(sample, simpler, trials.report), plan._replace(sizes=scarce), passes)

@@ -15,7 +15,7 @@ from stochapprox.em._gaussian_mixture.m_step import (
     m_step,
     try_to_factorise,
 )
-from stochapprox.em._gaussian_mixture.objective import Objective
+from stochapprox.em._gaussian_mixture.objective import MixtureObjective
 from stochapprox.em._gaussian_mixture.parameters import (
     MATRIX_TYPES,
     Components,
@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 
 @jit
 def _climb(
-    rows: Rows, start: Components, objective: Objective, any_missing: bool, iterations: int
+    rows: Rows, start: Components, objective: MixtureObjective, any_missing: bool, iterations: int
 ) -> tuple[Components, float, int]:
     """EM's loop. The rows' weights add up to their share of the sample."""
     components, value, done = start, -math.inf, 0
@@ -56,7 +56,9 @@ class Trials:
     """`spent` counts how often a row was scored under a component. No clock is read, so that a seed
     gives the same fit on every machine."""
 
-    def __init__(self, sample: SearchSample, objective: Objective, report: Report = None) -> None:
+    def __init__(
+        self, sample: SearchSample, objective: MixtureObjective, report: Report = None
+    ) -> None:
         self.sample = sample
         self.objective = objective
         self.report = report
@@ -87,7 +89,9 @@ class Trials:
         return self.run(Components(np.ones(1), mean[None], covariance[None]), 1).components
 
 
-def objective_of(sample: SearchSample, covariance_type: str, observations: float) -> Objective:
+def objective_of(
+    sample: SearchSample, covariance_type: str, observations: float
+) -> MixtureObjective:
     """R from the columns' steps, and Ψ = (T⁻¹ + D⁻¹)⁻¹, which is narrower than either part.
 
     T is the data's covariance, so the prior does not blur a relation between columns. D is
@@ -95,7 +99,9 @@ def objective_of(sample: SearchSample, covariance_type: str, observations: float
     """
     _, _, steps, widths = sample.scales
     floor = steps**2 / 12
-    plain = Objective.plain("full" if covariance_type in MATRIX_TYPES else "diag", floor, floor)
+    plain = MixtureObjective.plain(
+        "full" if covariance_type in MATRIX_TYPES else "diag", floor, floor
+    )
     total = Trials(sample, plain).single().covariances[0]
     if plain.has_matrices:  # the floor keeps it positive definite
         variances, axes = np.linalg.eigh(total / np.outer(widths, widths))
@@ -105,4 +111,4 @@ def objective_of(sample: SearchSample, covariance_type: str, observations: float
         scale += np.diag(floor)
     else:
         scale = 1 / (1 / total + 1 / widths**2) + floor
-    return Objective.rounded(covariance_type, floor, scale, observations)
+    return MixtureObjective.rounded(covariance_type, floor, scale, observations)
