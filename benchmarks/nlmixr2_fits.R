@@ -150,11 +150,12 @@ occasions <- function() {
   })
 }
 
+# With a lag and two outputs its SAEM fails, and ends with errors as large as the responses.
 response <- function() {
   ini({
-    log_ka <- 0; log_CL <- log(0.1); log_V <- log(10); log_lag <- log(0.5)
+    log_ka <- 0; log_CL <- log(0.1); log_V <- log(10)
     log_baseline <- log(100); log_kout <- log(0.1); log_IC50 <- log(2)
-    var_ka ~ 0.5; var_CL ~ 0.1; var_V ~ 0.1; var_lag ~ 0.5
+    var_ka ~ 0.5; var_CL ~ 0.1; var_V ~ 0.1
     var_baseline ~ 0.1; var_kout ~ 0.1; var_IC50 ~ 0.1
     additive_cp <- 0.5; proportional_cp <- 0.1; additive_pca <- 5
   })
@@ -162,11 +163,9 @@ response <- function() {
     ka <- exp(log_ka + var_ka)
     cl <- exp(log_CL + var_CL)
     v <- exp(log_V + var_V)
-    delay <- exp(log_lag + var_lag)
     start <- exp(log_baseline + var_baseline)
     kout <- exp(log_kout + var_kout)
     ic50 <- exp(log_IC50 + var_IC50)
-    alag(depot) <- delay
     d/dt(depot) <- -ka * depot
     d/dt(central) <- ka * depot - cl / v * central
     cp <- central / v

@@ -116,7 +116,7 @@ def response(folder: Path) -> Study:
         output={"cp": lambda central, V: central / V, "pca": lambda activity: activity},
         initial={"activity": lambda baseline: baseline},
     )
-    start = {"ka": 1, "CL": 0.1, "V": 10, "lag": 0.5, "baseline": 100, "kout": 0.1, "IC50": 2}
+    start = {"ka": 1, "CL": 0.1, "V": 10, "baseline": 100, "kout": 0.1, "IC50": 2}
     settings = log_normal(model, start, outcome={"cp": "combined1", "pca": "additive"})
     return Study(pk.read_events(folder / "warfarin.csv"), settings, output="dvid")
 

@@ -24,7 +24,7 @@ _BATCH_DRAWS = 1 << 14  # over the subjects that are sampled together,
 _BATCH_NUMBERS = 1 << 23  # or fewer, if the second derivatives at each would pass this
 # The predictions in a sample of all the subjects, where an ODE's count as many
 _FREE = 1 << 15  # so few cost next to nothing, so a small study starts with them
-_CHEAP = 1 << 17
+_CHEAP = 1 << 16
 _MAX_PREDICTIONS = 1 << 24
 
 _SETTLED_OFFSET = 0.25  # deviations from a proposal's mean to its posterior's
