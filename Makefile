@@ -42,7 +42,6 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.step $(ARGS)
 	$(BIN)/python -m benchmarks.step --dtype bfloat16 $(ARGS)
 	$(BIN)/python -m benchmarks.step --dtype float16 $(ARGS)
-	$(BIN)/python -m benchmarks.instruction_sets
 	$(BIN)/python -m benchmarks.step --matrices $(ARGS)
 	$(BIN)/python -m benchmarks.floor
 	$(BIN)/python -m benchmarks.host

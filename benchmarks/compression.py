@@ -27,7 +27,7 @@ from stochapprox._demo.trainer import LinearSchedule, Trainer
 from stochapprox.optim import AutoBCOS, compress_gradients
 
 _SEEDS = 3
-_LOSSES = Path("docs/results/compression.json")  # finished runs, which are not repeated
+_LOSSES = Path("docs/training/results/compression.json")  # finished runs, which are not repeated
 _ADAMW_RATE = 0.016  # its best without compression
 
 

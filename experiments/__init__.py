@@ -1,1 +1,1 @@
-"""Training comparisons between BCOS and its peers. docs/experiments.md describes them."""
+"""Comparisons between BCOS and its peers: see measured.md and papers.md in docs/training."""

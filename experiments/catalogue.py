@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from experiments.recipes import ADAMW, BCOS_C, MUON, SIGNAL, SPECTRAL, Recipe, adamw, signal_form
+from experiments.recipes import ADAMW, BCOS_C, MUON, SIGNAL, SPECTRAL, Recipe, adamw
 
 
 @dataclass(frozen=True)
@@ -101,20 +101,6 @@ EXPERIMENTS = {
             BCOS_C,
             _in_bfloat16(BCOS_C, "weights", "weights"),
             _in_bfloat16(BCOS_C, "state", "state_dtype"),
-        ),
-    ),
-    "signal-forms": Experiment(
-        "Forms of the signal fraction",
-        ("code",),
-        (
-            ADAMW,
-            BCOS_C,
-            *(signal_form("factor", scope) for scope in ("tensor", "row")),
-            *(
-                signal_form(form, scope)
-                for form in ("sum", "max")
-                for scope in ("tensor", "row", "row × column")
-            ),
         ),
     ),
 }

@@ -24,7 +24,7 @@ from stochapprox.optim import BCOS, param_groups
 
 _INTRODUCTION = """# Less memory
 
-Written by `python -m experiments.low_memory`; see [the method](../experiments.md#less-memory).
+Written by `python -m experiments.low_memory`; see [the method](../measured.md#memory).
 Losses are in nats, and are means over three seeds on test data.
 
 | task | optimizer | change | loss before | after | difference ± SE |

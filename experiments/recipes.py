@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from experiments.signal_forms import SignalForm
 from stochapprox.optim import BCOS, param_groups
 
 WEIGHT_DECAY = 0.1
@@ -31,9 +30,6 @@ class Recipe:
         if self.family == "adamw":
             settings = {"decoupled_weight_decay": True, "fused": True} | settings
             return torch.optim.Adam(groups, **settings)
-        if self.family == "signal form":
-            return SignalForm(groups, **settings)
-        groups[0] |= settings.pop("hidden", {})
         return BCOS(groups, **settings)
 
 
@@ -72,10 +68,6 @@ class Combined:
 
 def adamw(beta1: float, beta2: float) -> Recipe:
     return Recipe(f"AdamW ({beta1}, {beta2})", "adamw", {"betas": (beta1, beta2)})
-
-
-def signal_form(form: str, scope: str) -> Recipe:
-    return Recipe(f"{form}, q per {scope}", "signal form", {"form": form, "scope": scope}, 1.6)
 
 
 ADAMW = adamw(0.9, 0.99)

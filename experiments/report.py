@@ -17,7 +17,7 @@ def write(outcomes: list[Outcome], title: str, path: Path) -> str:
     _figure(by_task).savefig(path.with_suffix(".png"), dpi=90)
     sections = [
         f"# {title}",
-        f"Written by `python -m experiments {path.name}`; see [the method](../experiments.md).",
+        f"Written by `python -m experiments {path.name}`; see [the method](../papers.md#method).",
         *map(_table, by_task),
         f"![{title}]({path.name}.png)",
     ]

@@ -14,7 +14,7 @@ from experiments.ledger import Ledger, at_once
 _KINDS = ("gpt", "fine-tuning", "images", "recommender")
 _INTRODUCTION = """# DropInBCOS at AdamW's settings
 
-Written by `python -m experiments.drop_in`; see [the method](../experiments.md#adamws-own-settings).
+Written by `python -m experiments.drop_in`; see [the method](../measured.md#adamws-own-settings).
 Scores are means over three seeds, on test data, and lower is better. Losses are in nats.
 
 | task | betas, decay | lr | × best | score | AdamW | DropInBCOS | difference ± SE |

@@ -16,12 +16,16 @@ from experiments.no_tuning.timing import Timings
 Results = dict[Task, dict[str, Result]]
 Row = list[str]
 
+_FIGURE = "kept-aside.png"
+
 
 def write(results: Results, timings: Timings, path: Path) -> str:
-    """Write `path` as .md and .png, and return the Markdown."""
+    """Write `path` as .md, with the figure beside it, and return the Markdown."""
     speed_ups = {task: _speed_ups(own, timings[task.name]) for task, own in results.items()}
-    _figure(speed_ups).savefig(path.with_suffix(".png"), dpi=90)
     racers = [AUTO.name, *(name for name in RACERS if name not in ("AdamW", AUTO.name))]
+    aside = {t.name: x for t, x in speed_ups.items() if t.kept_aside and x.keys() >= set(racers)}
+    if aside:
+        _figure(aside, racers).savefig(path.with_name(_FIGURE), dpi=100)
 
     def sooner(task: Task) -> Row:
         return [_times(speed_ups[task].get(name)) for name in racers]
@@ -47,13 +51,12 @@ def write(results: Results, timings: Timings, path: Path) -> str:
     sections = [
         "# No tuning",
         "Written by `python -m experiments.no_tuning`; see "
-        "[the method](../experiments.md#no-tuning).",
+        "[the method](../measured.md#time-to-a-loss).",
         "## Time to AdamW's loss",
         "How many times sooner than AdamW each reaches AdamW's final loss, in wall time. *Never* "
         "means not in twice the steps, which is what the means count it as. They leave out a task "
         "with a blank.",
         _table(results, racers, sooner, means),
-        f"![The same table, as a plot]({path.name}.png)",
         "## Loss after equal steps",
         "AutoBCOS's test loss, and by how much each other one is higher, with the standard error "
         "over paired seeds. A negative entry is a loss for AutoBCOS. Cross-entropies are in nats, "
@@ -118,18 +121,22 @@ def _settings(result: Result | None) -> str:
     return ", ".join([f"{result.lr:g}", *result.contender.name.split()[1:]])
 
 
-def _figure(speed_ups: dict[Task, dict[str, float]]) -> Figure:
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
+def _figure(speed_ups: dict[str, dict[str, float]], racers: list[str]) -> Figure:
+    """A group of bars for each task, with ours first."""
+    figure = Figure(figsize=(7.5, 3.3), layout="constrained")
     axes = figure.subplots()
-    rows = range(len(speed_ups))
-    markers = {AUTO.name: "o", "Muon": "x", "NorMuon": "+"}
-    for name, marker in markers.items():
-        ratios = [each.get(name, math.nan) for each in speed_ups.values()]
-        axes.plot(ratios, rows, marker, label=name)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(rows, [task.name + " *" * task.kept_aside for task in speed_ups])
-    axes.set(xlabel="times sooner than tuned AdamW (* kept aside)", ylim=(len(rows) - 0.5, -0.5))
-    axes.set_xlim(left=0)
-    axes.grid(alpha=0.25)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    places, width = np.arange(len(speed_ups)), 0.8 / len(racers)
+    for index, (name, colour) in enumerate(zip(racers, ("#1f6fb5", "0.6", "0.8"), strict=True)):
+        ratios = [each[name] for each in speed_ups.values()]
+        label = f"{name}, {'not tuned' if name == AUTO.name else 'tuned for each task'}"
+        centres = places + (index - (len(racers) - 1) / 2) * width
+        axes.bar(centres, ratios, 0.92 * width, color=colour, label=label)
+    axes.axhline(1, color="black", linewidth=0.9, linestyle="--")
+    axes.text(1.01, 1, "tuned\nAdamW", va="center", transform=axes.get_yaxis_transform())
+    axes.set_xticks(places, list(speed_ups))
+    axes.tick_params(bottom=False)
+    axes.yaxis.set_major_formatter("{x:g}×")
+    axes.set_ylabel("times sooner at AdamW's final loss")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(racers), frameon=False)
     return figure

@@ -78,7 +78,7 @@ def test_every_contender_steps_every_parameter_and_takes_every_setting(contender
 def test_command_writes_its_tables_and_repeats_no_run(tmp_path, capsys, monkeypatch):
     network = partial(rotary_model.RotaryGPT, TINY, 0)
     tiny = tasks.Task("tiny", 8, 4, network, partial(data.windows, "documentation", 8), 8, 0.01)
-    monkeypatch.setitem(tasks.TASKS, "tiny", tiny)
+    monkeypatch.setitem(tasks.TASKS, "tiny", replace(tiny, kept_aside=True))
     monkeypatch.setattr(protocol, "TRIALS", dict.fromkeys(protocol.TRIALS, 2))
     monkeypatch.setattr(timing, "_MIN_SECONDS", 0)
     command = ["--tasks", "tiny", "--out", str(tmp_path), "--workers", "1"]
@@ -86,7 +86,7 @@ def test_command_writes_its_tables_and_repeats_no_run(tmp_path, capsys, monkeypa
     table, ledger = capsys.readouterr().out, (tmp_path / "no-tuning.csv").read_text()
     assert all(name in ledger and f"| {name} |" in table for name in protocol.OPTIMIZERS)
     assert table.count("| tiny | ") == 4
-    assert (tmp_path / "no-tuning.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "kept-aside.png").read_bytes().startswith(b"\x89PNG")
 
     main(command)
     assert (capsys.readouterr().out, (tmp_path / "no-tuning.csv").read_text()) == (table, ledger)

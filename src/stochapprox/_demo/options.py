@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# From the searches in docs/experiments.md.
+# From the searches in docs/training/papers.md.
 ADAMW_RATE = 0.016
 _SPECTRAL_RATE = 4e-3
 _RATE = 2.5e-3

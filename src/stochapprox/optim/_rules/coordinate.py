@@ -3,7 +3,8 @@
     x ← (1 − αλ)·x − s·γ·d
 
 The mode gives d and γ. s is 1, or with `signal_fraction` √min(1, mean(m²)/q) as of the previous
-step, where q is a slow average of mean(g²).
+step, where q is a slow average of mean(g²). One q for the whole tensor trains better than one for
+each row, or than putting q into the denominator. The previous s keeps the step to one pass.
 """
 
 import math
