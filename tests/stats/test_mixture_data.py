@@ -262,10 +262,14 @@ def test_a_column_of_text_is_named():
 
 
 @pytest.mark.parametrize("extra", [lambda X: X[:, 0] / 1000, lambda X: np.ones(len(X))])
-def test_choosing_a_size_warns_of_a_redundant_column(extra):
-    X = np.random.default_rng(0).normal(size=(200, 2))
-    with pytest.warns(UserWarning, match="1 of X's columns are constant, or follow"):
-        GaussianMixture([1, 2], random_state=0).fit(np.c_[X, extra(X)])
+def test_redundant_columns_do_not_change_the_choice_of_size(extra):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 2)) + [4, 0] * rng.integers(2, size=(200, 1))
+    padded = np.column_stack([X, *(times * extra(X) for times in range(1, 7))])
+    plain, fit = (GaussianMixture([1, 2, 3], random_state=0).fit(each) for each in (X, padded))
+    assert fit.n_components_ == plain.n_components_ == 2
+    assert fit.scores_["parameters"].tolist() == [5, 11, 17]
+    assert fit.bic(padded) == pytest.approx(fit.scores_["bic"][2])
 
 
 @pytest.mark.parametrize("wrong", [{"weights_": [1.0]}, {"covariances_": np.eye(2)}])

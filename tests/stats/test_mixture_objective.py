@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal, norm
 from sklearn import mixture
+from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.rounded_likelihood import recording_steps, rounded_score
 from stochapprox import plot
@@ -39,6 +40,8 @@ def test_a_fit_is_a_maximum_of_the_literal_objective(form):
     steps = np.array([1, 0.5, 0.1])
     X = (blobs(200, spacing=3)[0] / steps).round() * steps
     fit = GaussianMixture(3, covariance_type=form, tol=1e-13, max_iter=5000, random_state=0).fit(X)
+    if form == "spherical":
+        steps[:] = steps.min()
     assert_allclose(fit.reg_covar_, steps**2 / 12)
     scale = fit._prior_scale if form in ("full", "tied") else np.diag(fit._prior_scale[0])
     covariances = fit._components().matrices()
@@ -172,3 +175,60 @@ def test_two_attributes_that_are_changed_alike_outvote_the_third():
     fit = GaussianMixture().fit(X)
     fit.covariances_, fit.precisions_cholesky_ = [4 * np.eye(2)], [np.eye(2) / 2]
     assert_allclose(fit.score_samples(X), multivariate_normal(fit.means_[0], 4).logpdf(X))
+
+
+@pytest.mark.parametrize("levels", [[0, 100], [1, 7, 50], [0, 10, 1000]])
+def test_a_component_for_each_level_is_preferred_to_a_split_of_noise(levels):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(len(levels), size=600)
+    X = np.column_stack([np.take(levels, labels), rng.normal(size=600)])
+    found = GaussianMixture(len(levels), random_state=0).fit_predict(X)
+    assert adjusted_rand_score(labels, found) == 1
+
+
+@pytest.mark.parametrize(
+    ("filled", "rows"), [(3.02, 1), (3.02, 150), (1.01, 30), (4.97, 30), (2.5, 30)]
+)
+def test_a_filled_in_mean_does_not_change_a_columns_step(filled, rows):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=600), rng.integers(1, 6, 600)])
+    X[:rows, 1] = filled
+    mixture = GaussianMixture("auto", random_state=0).fit(X)
+    assert mixture.reg_covar_[1] == pytest.approx(1 / 12)
+    assert mixture.n_components_ <= 2
+
+
+def test_counts_that_skip_a_value_keep_their_step():
+    counts = np.repeat([0, 1, 2, 4], [300, 100, 30, 3])
+    assert GaussianMixture().fit(counts[:, None]).reg_covar_ == pytest.approx(1 / 12)
+
+
+def test_one_coarse_column_does_not_blur_spherical_components():
+    rng = np.random.default_rng(0)
+    cluster, flag = rng.integers(2, size=(2, 1000))
+    X = np.column_stack([rng.normal(size=(1000, 2)) + 8 * cluster[:, None], 100 * flag])
+    mixture = GaussianMixture(4, covariance_type="spherical", random_state=0).fit(X)
+    assert adjusted_rand_score(2 * cluster + flag, mixture.predict(X)) == 1
+    assert mixture.covariances_ == pytest.approx(2 / 3, rel=0.2)
+
+
+def test_later_rows_correct_a_step_that_the_first_ones_suggested():
+    rng = np.random.default_rng(0)
+    first = np.column_stack([rng.normal(size=900), np.zeros(900)])
+    first[0, 1] = 100
+    stream = GaussianMixture().partial_fit(first)
+    for _ in range(60):
+        stream.partial_fit(rng.normal(size=(300, 2)))
+    assert np.diag(stream.covariances_[0]) == pytest.approx(1, abs=0.15)
+
+    later = rng.normal(size=(900, 2))
+    warm = GaussianMixture(warm_start=True).fit(first).fit(later)
+    assert warm.covariances_[0] == pytest.approx(np.cov(later.T, bias=True), abs=1e-4)
+
+
+def test_small_batches_of_whole_numbers_keep_their_step():
+    rng = np.random.default_rng(0)
+    stream = GaussianMixture().partial_fit(rng.poisson(20, (900, 2)))
+    for size in [1, 2, 3, 10] * 5:
+        stream.partial_fit(rng.poisson(20, (size, 2)))
+    assert stream.reg_covar_ == pytest.approx(1 / 12)

@@ -1,11 +1,11 @@
-"""Find the components that sit on tied values, to tell the user. Nothing in a fit depends on it."""
+"""Directions in which rows agree: a component's, to tell the user, and all the data's, for BIC."""
 
 import numpy as np
 
 from stochapprox._arguments import Array
 from stochapprox.em._gaussian_mixture.m_step import ROUNDING_MARGIN, m_step
 from stochapprox.em._gaussian_mixture.objective import MixtureObjective
-from stochapprox.em._gaussian_mixture.parameters import Components, diagonals
+from stochapprox.em._gaussian_mixture.parameters import Components, diagonals, free_parameters
 
 # Variances, over the least that the objective allows:
 _TIED = 1.25  # a component's rows are tied in a direction where its variance is below this,
@@ -40,7 +40,19 @@ def collapsed(components: Components, objective: MixtureObjective) -> Array:
     )
 
 
-def constant_directions(components: Components, objective: MixtureObjective) -> int:
+def charged_parameters(components: Components, objective: MixtureObjective, size: int) -> int:
+    """Those of a mixture of that size, in the directions in which these components' data vary.
+
+    A column that is constant, or follows from the others, leaves nothing to fit. The plain
+    likelihood counts it all the same, as scikit-learn does.
+    """
+    features = components.means.shape[1]
+    if objective.prior_weight:
+        features = max(features - _constant_directions(components, objective), 1)
+    return free_parameters(objective.covariance_type, size, features)
+
+
+def _constant_directions(components: Components, objective: MixtureObjective) -> int:
     """How many there are in which the whole data does not vary."""
     total = components.total_covariance()
     floors = objective.floor + ROUNDING_MARGIN * diagonals(total)

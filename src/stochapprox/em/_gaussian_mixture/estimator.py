@@ -27,15 +27,15 @@ from stochapprox.em._gaussian_mixture import (
     stored,
     tables,
 )
-from stochapprox.em._gaussian_mixture.collapse import collapsed
-from stochapprox.em._gaussian_mixture.columns import ColumnRanges
+from stochapprox.em._gaussian_mixture.collapse import charged_parameters, collapsed
+from stochapprox.em._gaussian_mixture.columns import ColumnRanges, largest_steps
 from stochapprox.em._gaussian_mixture.e_step import Gaussians
 from stochapprox.em._gaussian_mixture.field import MixtureField
 from stochapprox.em._gaussian_mixture.fitter import Fitter
 from stochapprox.em._gaussian_mixture.fitting import MixtureRun
 from stochapprox.em._gaussian_mixture.m_step import factorise
 from stochapprox.em._gaussian_mixture.objective import MixtureObjective, bic
-from stochapprox.em._gaussian_mixture.parameters import Components, free_parameters
+from stochapprox.em._gaussian_mixture.parameters import Components
 from stochapprox.em._gaussian_mixture.sources import DaskSource, LocalSource, Source, is_dask
 
 _SEED_LIMIT = 2**31  # scikit-learn's seeds must fit in a C int
@@ -220,6 +220,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
             else:
                 best = fitter.of_size(sizes[0])
             self._store(best.components, best.field.objective)
+        self._rounding = best.field.objective.rounding.copy()
         self.converged_ = best.converged
         self.n_iter_ = len(best.values)
         self.lower_bound_ = best.value
@@ -276,8 +277,18 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
         )
         field = MixtureField(source, objective, components.means, scales, missing)
         past = field.statistics(components)
+        # The batch may show that a column's steps are finer. A floor that was set by hand stays.
+        is_read = objective.prior_weight and np.array_equal(
+            getattr(self, "_rounding", ()), objective.floor
+        )
+        if is_read:
+            rounding = largest_steps(source, scales) ** 2 / 12
+            floor = np.minimum(objective.floor, rounding.min() if objective.spherical else rounding)
+            objective = field.objective = objective._replace(floor=floor, rounding=floor)
         statistics = fitting.update_with_batch(field, past, seen, seen / self._rows_seen)
         self._store(field.m_step(statistics), objective)
+        if is_read:
+            self._rounding = objective.floor.copy()
         self.converged_ = False
         self.n_iter_ += 1
         self.lower_bound_ = field.value
@@ -371,10 +382,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
     def _criterion_terms(self, X: Any, sample_weight: ArrayLike | None) -> tuple[float, int, float]:
         """The mean rounded log-likelihood, the number of parameters, and the weight of the rows."""
         components = stored.for_criteria(vars(self), self._components())
-        objective = self._objective(components, 1).without_prior()
-        gaussians, _ = factorise(components, objective, any_missing=True)
+        objective = self._objective(components, 1)
+        gaussians, _ = factorise(components, objective.without_prior(), any_missing=True)
         log_likelihood, weight = self._mean_log_density(gaussians, X, sample_weight)
-        return log_likelihood, free_parameters(self._fitted_form, *components.means.shape), weight
+        return log_likelihood, charged_parameters(components, objective, self.n_components_), weight
 
     def aic(self, X: Any, sample_weight: ArrayLike | None = None) -> float:
         """Akaike's criterion, from the same likelihood as `bic`. Lower is better."""

@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from stochapprox._arguments import Array
 from stochapprox.em._gaussian_mixture import sample, search, settings, start
-from stochapprox.em._gaussian_mixture.collapse import collapsed, constant_directions
+from stochapprox.em._gaussian_mixture.collapse import charged_parameters, collapsed
 from stochapprox.em._gaussian_mixture.columns import ColumnRanges
 from stochapprox.em._gaussian_mixture.field import MixtureField
 from stochapprox.em._gaussian_mixture.fitting import MixtureRun
@@ -38,9 +38,7 @@ class Fitter:
         self.ranges = ColumnRanges.of(source)
         settings.check_columns(mixture, source, self.ranges)
         self.given_floor = settings.variance_floor(mixture, source.features)
-        self.objective: MixtureObjective | None = (
-            None  # or the first sample's, so that all fits compare
-        )
+        self.objective: MixtureObjective | None = None  # the first sample's, so that fits compare
         if self.given_floor is not None:
             variances = self.ranges.widths**2 / 12
             self.objective = MixtureObjective.plain(
@@ -65,11 +63,15 @@ class Fitter:
         assert best is not None
         return best
 
-    def continued(
-        self, first: Components, objective: MixtureObjective, previous: float
-    ) -> MixtureRun:
-        """A warm start. `previous` is as in `MixtureRun.run`."""
-        self.objective = self.objective or objective
+    def continued(self, first: Components, fitted: MixtureObjective, previous: float) -> MixtureRun:
+        """A warm start. `previous` is as in `MixtureRun.run`.
+
+        R and Ψ are those of these rows, but a fit of the plain likelihood goes on as one.
+        """
+        if not fitted.prior_weight:
+            self.objective = self.objective or fitted
+        elif self.objective is None:
+            self._on_sample(_no_start, [len(first.weights)], grows=False)
         return self._run(first, previous=previous)
 
     def by_bic(self, sizes: Sequence[int]) -> tuple[MixtureRun, Any]:
@@ -105,11 +107,12 @@ class Fitter:
         log_likelihood = self._field(components, objective.without_prior()).evaluate(
             components, None
         )
+        parameters = charged_parameters(components, objective, len(components.weights))
         return {
             "run": run,
-            "bic": bic(log_likelihood, run.degrees_of_freedom, rows),
+            "bic": bic(log_likelihood, parameters, rows),
             "log_likelihood": rows * log_likelihood,
-            "parameters": run.degrees_of_freedom,
+            "parameters": parameters,
             "converged": False,
             "collapsed": bool(collapsed(components, objective).any()),
         }
@@ -166,11 +169,6 @@ class Fitter:
                 f"BIC counts a weight of 1 as one row, and sample_weight adds up to only "
                 f"{source.total_weight:.3g}. Scale it to add up to the number of observations"
             )
-        elif flat := constant_directions(best.components, best.field.objective):
-            messages.append(
-                f"{flat} of X's columns are constant, or follow from the others. BIC charges for "
-                "their parameters too, and so may choose too few components: drop them"
-            )
         elif isinstance(mixture.n_components, str) and mixture.n_components_ == settings.AUTO_LIMIT:
             messages.append(
                 f'BIC is best at {settings.AUTO_LIMIT} components, the most that "auto" tries. To '
@@ -195,6 +193,10 @@ def _find_starts(
     if given_floor is not None:
         objective = objective._replace(floor=np.maximum(objective.floor, given_floor))
     return find(Trials(rows, objective, report), plan), objective
+
+
+def _no_start(trials: Trials, plan: search.SearchPlan) -> list[Components]:
+    return []
 
 
 def _partition(centres: Array | None, trials: Trials, plan: search.SearchPlan) -> list[Components]:

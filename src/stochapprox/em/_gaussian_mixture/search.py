@@ -12,12 +12,14 @@ Only k-means draws random numbers.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from stochapprox.em._gaussian_mixture import merges, splits, start
+from stochapprox.em._gaussian_mixture.collapse import charged_parameters
 from stochapprox.em._gaussian_mixture.objective import MixtureObjective
 from stochapprox.em._gaussian_mixture.parameters import Components, diagonals, free_parameters
 from stochapprox.em._gaussian_mixture.trials import TOLERANCE, Trial, Trials
@@ -96,6 +98,7 @@ class Search:
             waiting.remove(size)
             if not (plan.grows and self._k_means_confirms(size)):
                 self._improve(size)
+            self._offer_levels(size)
             self._pass_on(size)
         return [self.best[size].components for size in plan.sizes]
 
@@ -106,9 +109,12 @@ class Search:
     def _leaders(self) -> Sequence[int]:
         """The best size by BIC, and the next, which may trail only by a misplaced component."""
         sizes, whole = self.plan.sizes, self.plan.observations
+        if len(sizes) == 1:
+            return sizes
+        charged = partial(charged_parameters, self.best[sizes[0]].components, self.trials.objective)
         optimism = 1 / self.trials.sample.size - 1 / whole  # the sample is easier to fit
         charge = (optimism + math.log(whole) / whole) / 2
-        scores = [self.best[size].value - charge * self._parameters(size) for size in sizes]
+        scores = [self.best[size].value - charge * charged(size) for size in sizes]
         leader = scores.index(max(scores))
         return sizes[leader : leader + 2]
 
@@ -120,6 +126,12 @@ class Search:
         grown = self.best[size].value
         replaced = self._offer(self._partition(size), margin=-self.by_chance)
         return replaced and abs(self.best[size].value - grown) < TOLERANCE
+
+    def _offer_levels(self, size: int) -> None:
+        """Evenly spaced levels gain nothing, so no split leads to them. But where there is one for
+        each component, they are a better answer than a fit that leads only by chance."""
+        for column in np.flatnonzero(self.trials.sample.scales.levels == size)[:1]:
+            self._offer(start.by_levels(self.trials, column), margin=-self.by_chance)
 
     def _offer(self, components: Components, margin: float | None = None) -> bool:
         """Run EM from there, and keep the result if it beats the best of its size by the margin."""

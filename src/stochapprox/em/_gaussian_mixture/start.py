@@ -22,6 +22,15 @@ def from_centres(trials: Trials, centres: Array) -> Components:
     return trials.run(start, 1).components
 
 
+def by_levels(trials: Trials, column: int) -> Components:
+    """A component for each distinct value of that column."""
+    values = trials.sample.rows.values[:, column]
+    levels = np.unique(values[~np.isnan(values)])
+    centres = np.tile(trials.sample.scales.centres, (len(levels), 1))
+    centres[:, column] = levels
+    return from_centres(trials, centres)
+
+
 def partition(trials: Trials, count: int, method: str, rng: Generator) -> Components:
     """A start from the centres that `method` chooses. "kmeans" is Lloyd's, after "k-means++"."""
     sample = trials.sample

@@ -83,7 +83,7 @@ class Trials:
     def single(self) -> Components:
         """The normal with the sample's mean and covariance."""
         values, weights = self.sample.rows
-        centres, units, _, _ = self.sample.scales
+        centres, units = self.sample.scales[:2]
         mean = centres + units * (weights @ self.sample.standardised(values))
         covariance = diagonal(units**2, self.objective.has_matrices)
         return self.run(Components(np.ones(1), mean[None], covariance[None]), 1).components
@@ -97,8 +97,10 @@ def objective_of(
     T is the data's covariance, so the prior does not blur a relation between columns. D is
     diagonal, from the columns' own widths, so that no outlier or distant cluster widens it.
     """
-    _, _, steps, widths = sample.scales
-    floor = steps**2 / 12
+    widths, floor = sample.scales.widths, sample.scales.steps**2 / 12
+    if covariance_type == "spherical" and (varied := sample.scales.levels > 1).any():
+        # Such a component is a spike in every column or in none, so the finest one sets its floor.
+        floor = np.full_like(floor, floor[varied].min())
     plain = MixtureObjective.plain(
         "full" if covariance_type in MATRIX_TYPES else "diag", floor, floor
     )
