@@ -199,3 +199,19 @@ def test_one_event_in_every_row_is_fitted_through_its_exposure():
         lambda p, d: p["rate"] * d["time"], {"rate": 1}, positive="rate", outcome="poisson"
     )
     assert model.fit(frame, "events", "unit", seed=0).fixed["rate"] == pytest.approx(1 / 3, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("weight", "message"),
+    [
+        (lambda d: d["Wt"] - d["Wt"].mean(), "depend on other subjects' rows"),
+        (lambda d: d["Wt"] / d["Wt"].max(), "depend on other subjects' rows"),
+        (lambda d: FRAME["Wt"].to_numpy(), "fails on the rows of subject .* alone"),
+    ],
+)
+def test_a_function_that_reads_across_subjects_is_refused(weight, message):
+    def decay(p, d):
+        return (p["level"] + p["slope"] * weight(d)) * np.exp(-0.1 * d["Time"])
+
+    with pytest.raises(ValueError, match=message):
+        MixedEffects(decay, {"level": 5, "slope": 0}).fit(FRAME, "conc", "Subject")

@@ -323,7 +323,10 @@ class MixedEffects:
         review.check_dimension(study, structure)
         start = self._start | self._held_coefficients(terms)
         population = Population(study, structure, outcomes)
-        return review.read_responses(population, first_effects(structure, start)), start, levels
+        effects = first_effects(structure, start)
+        population = review.read_responses(population, effects)
+        review.check_independence(population, effects)
+        return population, start, levels
 
     def _declared_covariates(self) -> list[tuple[str, Covariate]]:
         declared = [

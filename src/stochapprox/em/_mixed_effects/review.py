@@ -15,12 +15,14 @@ from stochapprox._tables import cells, roles
 from stochapprox._tables.table import Table
 from stochapprox.em._mixed_effects.fitting.start import first_effects, typical
 from stochapprox.em._mixed_effects.outcomes import Normal, Outcome
-from stochapprox.em._mixed_effects.population import Population
+from stochapprox.em._mixed_effects.population import Cohort, Population
 from stochapprox.em._mixed_effects.structure import Structure
 from stochapprox.em._mixed_effects.study import Study
 
 _MAX_RANDOM_EFFECTS = 64  # of one subject. Its peak costs the square of their number
 _OTHER_UNITS = 30  # times the median subject's responses, each beside its own typical predictions
+_OFF_THE_START = 0.1  # added to each effect, since one that starts at zero hides its term
+_SAME_PREDICTION = 1e-3  # of the largest: lets through a function that has a solver of its own
 
 
 def check_variation(study: Study, outcomes: Sequence[Outcome]) -> None:
@@ -49,6 +51,33 @@ def check_dimension(study: Study, structure: Structure) -> None:
     counts = widths @ [np.bincount(units.subjects) for units in study.units]
     what = f"the number of random effects of subject {study.table.labels[counts.argmax()]!r}"
     check_limit(what, counts.max(), _MAX_RANDOM_EFFECTS, "join some occasions, or vary less")
+
+
+def check_independence(population: Population, effects: Array) -> None:
+    """A fit calls a function on some subjects at a time, which must not change their curves."""
+    structure, effects = population.structure, effects + _OFF_THE_START
+    vector = structure.join(effects, 0.0 * structure.correlated, 0.0 * population.powers)
+
+    def curves(cohort: Cohort) -> Array:
+        with np.errstate(all="ignore"):
+            return cohort.predicted(effects, cohort.prior(vector)[0]).values[0].astype(float)
+
+    cohort = max(population.cohorts, key=lambda each: len(each.subjects))
+    together = curves(cohort)
+    rule = "Compute a mean or the like before the fit, as a column, and read columns only through d"
+    for member in (0, len(cohort.subjects) - 1):
+        subject = population.study.table.labels[cohort.subjects[member]]
+        try:
+            alone = curves(cohort.of(np.array([member])))
+        except (ValueError, IndexError) as error:
+            message = f"the model fails on the rows of subject {subject!r} alone: {error}. {rule}"
+            raise ValueError(message) from error
+        slack = _SAME_PREDICTION * abs(alone[np.isfinite(alone)]).max(initial=0)
+        if not np.allclose(together[cohort.owners == member], alone, 0, slack, equal_nan=True):
+            raise ValueError(
+                f"the model's predictions for subject {subject!r} depend on other subjects' rows. "
+                + rule
+            )
 
 
 def read_responses(population: Population, effects: Array) -> Population:
