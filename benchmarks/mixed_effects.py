@@ -1,10 +1,10 @@
-"""MixedEffects against references, simulated truth and pynlme. `peer` needs the `peers` extra."""
+"""MixedEffects against references and simulated truth."""
 
 import warnings
 
 import numpy as np
 
-from benchmarks.studies import STUDIES, THEOPH, concentration, simulated_study
+from benchmarks.studies import STUDIES, THEOPH, simulated_study
 from benchmarks.tables import header, peak_allocated, print_chosen, row, timed
 
 
@@ -31,42 +31,6 @@ def coverage() -> None:
     row("coverage, %", [f"{share:.1f}" for share in 100 * np.mean(covered, axis=0)])
 
 
-def peer() -> None:
-    from pynlme import nlmefitsa
-
-    study = STUDIES["Theoph"]
-    frame, (values, errors) = study.frame(), np.transpose([*study.fixed.values()])
-    columns, groups = frame[["Time", "Dose"]].to_numpy(float), frame["Subject"].factorize()[0]
-
-    def model(phi, x, v=None):
-        parameters = dict(zip(study.fixed, phi, strict=True))
-        return concentration(parameters, {"Time": x[:, 0], "Dose": x[:, 1]})
-
-    def theirs(seed):
-        beta, _, stats, _ = nlmefitsa(
-            columns, frame["conc"].to_numpy(), groups, None, model, np.log([1.5, 0.5, 0.04]),
-            ParamTransform=[1, 1, 1], LogLikMethod="is", ComputeStdErrors=True, random_state=seed,
-        )  # fmt: skip
-        return np.exp(beta), stats.logl
-
-    def ours(seed):
-        fit = study.fit(seed, frame)
-        return fit.fixed.to_numpy(), fit.log_likelihood
-
-    results = {"stochapprox": [], "pynlme": []}
-    for seed in range(11):
-        for job, kept in zip((ours, theirs), results.values(), strict=True):
-            (estimates, likelihood), seconds = timed(job, seed)
-            kept.append([seconds, max(abs(estimates - values) / errors), likelihood])
-    header(
-        "10 seeds", ["median seconds", "worst estimate, in standard errors", "worst log-likelihood"]
-    )
-    for name, kept in results.items():
-        seconds, misses, likelihoods = np.transpose(kept[1:])  # the first warms up
-        worst = abs(likelihoods - study.log_likelihood).max()
-        row(name, [f"{np.median(seconds):.3f}", f"{misses.max():.3f}", f"{worst:.3f}"])
-
-
 def scaling() -> None:
     header("subjects × 8 rows", ["seconds", "allocated, MB", "converged"])
     for subjects in (100, 1000, 10_000):
@@ -78,4 +42,4 @@ def scaling() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print_chosen(__doc__, references, coverage, peer, scaling)
+    print_chosen(__doc__, references, coverage, scaling)

@@ -287,7 +287,7 @@ def figure() -> None:
     right.set(xlabel="passes over the data", ylabel="mean log-likelihood")
     right.set_ylim(bottom=right.get_ylim()[1] - 0.5)
     left.legend()
-    left.figure.savefig("docs/em-passes.png", dpi=100)
+    left.figure.savefig("docs/clustering/em-passes.png", dpi=100)
 
 
 if __name__ == "__main__":
