@@ -3,6 +3,7 @@
 import copy
 import io
 from importlib.util import find_spec
+from itertools import combinations, product
 
 import pytest
 import torch
@@ -31,6 +32,30 @@ all_three_backends = pytest.mark.parametrize(
 
 def modes_with(option):
     return [mode.name for mode in MODES.values() if option not in mode.refuses]
+
+
+def each_pair(**options):
+    """Parametrise by a few cases, among which every two values of different options meet.
+
+    An option is a list of values, or a dict from ids to values. Give the back end a decorator of
+    its own: back ends share no code, so each needs all the pairs.
+    """
+    named = {
+        name: values if isinstance(values, dict) else {str(value): value for value in values}
+        for name, values in options.items()
+    }
+    unmet = {}  # for each possible case, its pairs that no chosen case has
+    for ids in product(*named.values()):
+        case = dict(zip(named, ids, strict=True))
+        has_blocks = case.get("block", "coordinate") != "coordinate"
+        if not (has_blocks and case.get("mode", "c") not in modes_with("block")):
+            unmet[ids] = set(combinations(case.items(), 2))
+    chosen = []
+    while met := unmet[ids := max(unmet, key=lambda ids: len(unmet[ids]))]:
+        values = (by_id[key] for by_id, key in zip(named.values(), ids, strict=True))
+        chosen.append(pytest.param(*values, id="-".join(ids)))
+        unmet = {ids: pairs - met for ids, pairs in unmet.items()}
+    return pytest.mark.parametrize(tuple(named), chosen)
 
 
 def device_for(backend):

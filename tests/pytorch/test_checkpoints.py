@@ -8,9 +8,9 @@ import torch
 from reference import Reference
 from support import (
     MODES,
-    SLOW_HALVES,
     assert_follows,
     assert_identical,
+    each_pair,
     feed,
     model_loss,
     noise,
@@ -24,20 +24,30 @@ from torch.distributed.checkpoint import state_dict as distributed
 
 from stochapprox.optim import BCOS, param_groups
 
+PUBLISHED = ["g", "m", "c", "c-full"]
+STATES = [
+    *({"mode": mode} for mode in MODES),
+    {"mode": "m", "backend": "portable"},
+    {"mode": "ratio", "block": 5, "decoupled_weight_decay": False},
+    {"spectral": True},
+    {"signal_fraction": True},
+]
+
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "dtype", "stop"),
     [
-        *({"mode": mode} for mode in MODES),
-        {"mode": "m", "backend": "portable"},
-        {"mode": "ratio", "block": 5, "decoupled_weight_decay": False},
-        {"spectral": True},
-        {"signal_fraction": True},
+        *((settings, torch.float32, stop) for settings in STATES for stop in (0, 4)),
+        *((settings, torch.float64, 1) for settings in STATES),
+        *(
+            pytest.param(settings, dtype, 4, marks=pytest.mark.slow)
+            for settings in STATES
+            for dtype in (torch.bfloat16, torch.float16)
+            if settings.get("mode") not in ("g", "c", "c-full")  # "m" keeps all that they do
+        ),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, *SLOW_HALVES])
-@pytest.mark.parametrize("stop", [0, 1, 4])
 def test_resumed_run_is_bit_identical(settings, dtype, stop):
     def build(spectral=False, **settings):
         model = small_model(dtype)
@@ -165,10 +175,7 @@ def test_misfit_is_named_and_changes_nothing(spoil, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["g", "m", "c", "c-full"])
-@pytest.mark.parametrize("beta2", [None, 0.95])
-@pytest.mark.parametrize("decoupled", [True, False])
-@pytest.mark.parametrize("maximize", [False, True])
+@each_pair(mode=PUBLISHED, beta2=[None, 0.95], decoupled=[True, False], maximize=[False, True])
 def test_continues_pytorch_optimizers_run(mode, beta2, decoupled, maximize):
     import pytorch_optimizer
 
@@ -210,9 +217,11 @@ def authors_checkpoint(mode, **extra):
     return {"state": {0: {name: tensors[name] for name in names}}, "param_groups": [group]}
 
 
-@pytest.mark.parametrize("mode", ["g", "m", "c", "c-full"])
-@pytest.mark.parametrize("extra", [{}, {"beta2": None}, {"beta2": 0.95, "initial_lr": 0.1}])
-@pytest.mark.parametrize("decoupled", [True, False])
+@each_pair(
+    mode=PUBLISHED,
+    extra=[{}, {"beta2": None}, {"beta2": 0.95, "initial_lr": 0.1}],
+    decoupled=[True, False],
+)
 def test_continues_the_authors_run(mode, extra, decoupled):
     param, checkpoint = parameter((9,)), authors_checkpoint(mode, **extra)
     unstored = {"mode": mode, "decoupled_weight_decay": decoupled}

@@ -8,6 +8,7 @@ from support import (
     assert_follows,
     assert_identical,
     each_backend,
+    each_pair,
     feed,
     modes_with,
     needs_muon,
@@ -27,12 +28,12 @@ MATRICES = [(6, 6), (4, 9), (6, 6), (20, 5), (4, 9), (5, 3, 2, 2), (1, 4), (7, 5
 
 
 @each_backend
-@pytest.mark.parametrize("mode", modes_with("direction"))
-@pytest.mark.parametrize("block", ["coordinate", "row", "tensor"])
-@pytest.mark.parametrize(
-    "direction", ["spectral", lambda d: d**3 + 2 * d], ids=["spectral", "cubic"]
+@each_pair(
+    mode=modes_with("direction"),
+    block=["coordinate", "row", "tensor"],
+    direction={"spectral": "spectral", "cubic": lambda d: d**3 + 2 * d},
+    extra={"plain": {}, "adjusted": {"decoupled_weight_decay": False, "maximize": True}},
 )
-@pytest.mark.parametrize("extra", [{}, {"decoupled_weight_decay": False, "maximize": True}])
 def test_matches_the_formulas(backend, mode, block, direction, extra):
     settings = {"lr": 0.05, "mode": mode, "block": block, "direction": direction, **extra}
     params = [parameter(shape, seed) for seed, shape in enumerate(MATRICES)]

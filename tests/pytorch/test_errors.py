@@ -38,8 +38,7 @@ BAD_SETTINGS = [
     ({"direction": "spectral"}, ValueError, "cannot follow another direction: use mode='m'"),
     ({"direction": torch.sign, "mode": "c-full"}, ValueError, "cannot follow another direction"),
 ]
-BAD_GROUPS = [
-    *BAD_SETTINGS,
+BAD_ONLY_IN_GROUPS = [
     ({"betas": (0.9, 0.95)}, ValueError, "BCOS takes 'beta' and 'beta2', and DropInBCOS"),
     ({"amsgrad": True}, ValueError, "no setting 'amsgrad'"),
     ({"wd": 0.0}, ValueError, "no setting 'wd': set 'weight_decay'"),
@@ -60,8 +59,11 @@ def test_constructor_refuses(settings, error, message):
         BCOS([parameter((3,))], **settings)
 
 
-@pytest.mark.parametrize(("settings", "error", "message"), BAD_GROUPS)
+@pytest.mark.parametrize(
+    ("settings", "error", "message"), [*BAD_SETTINGS[::5], *BAD_ONLY_IN_GROUPS]
+)
 def test_refused_group_is_not_added(settings, error, message):
+    """The constructor adds its groups in the same way, so a few of its faults are enough."""
     optimizer = trained_pair()
     before = snapshot(optimizer)
     with pytest.raises(error, match=message):
@@ -69,7 +71,7 @@ def test_refused_group_is_not_added(settings, error, message):
     assert_identical(snapshot(optimizer), before)
 
 
-@pytest.mark.parametrize(("settings", "error", "message"), BAD_GROUPS)
+@pytest.mark.parametrize(("settings", "error", "message"), BAD_SETTINGS + BAD_ONLY_IN_GROUPS)
 def test_setting_spoilt_later_stops_the_whole_step(settings, error, message):
     optimizer = trained_pair()
     before = snapshot(optimizer)
@@ -120,12 +122,7 @@ def test_sparse_gradient(steps_before):
 @pytest.mark.parametrize(
     ("tensor", "backend", "message"),
     [
-        (
-            torch.zeros(2, device="meta"),
-            "cpu",
-            "it is on meta: use backend='auto'",
-        ),
-        (torch.zeros(2, device="meta"), "cpu", "it is on meta"),
+        (torch.zeros(2, device="meta"), "cpu", "it is on meta: use backend='auto'"),
         (torch.zeros(2, dtype=torch.float8_e4m3fn), "auto", "float8"),
         (torch.zeros(1).expand(3), "auto", "is expanded"),
         (torch.eye(2).to_sparse(), "auto", "is sparse"),

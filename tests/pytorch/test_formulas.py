@@ -15,6 +15,7 @@ from support import (
     check_against_reference,
     each_backend,
     each_mode,
+    each_pair,
     feed,
     modes_with,
     noise,
@@ -25,30 +26,39 @@ from support import (
 from stochapprox import BCOSRule, solve
 from stochapprox.optim import BCOS
 
-each_decay = pytest.mark.parametrize(
-    "decay",
-    [{"weight_decay": 0.0}, {"weight_decay": 0.3}, {"decoupled_weight_decay": False}],
-    ids=["none", "decoupled", "coupled"],
-)
+DECAYS = {
+    "none": {"weight_decay": 0.0},
+    "decoupled": {"weight_decay": 0.3},
+    "coupled": {"decoupled_weight_decay": False},
+}
 SHAPES = [(), (1,), (37,), (5, 7), (3, 2, 4, 3), (0, 3)]
 
 
-@each_mode
-@each_decay
 @each_backend
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("block", ["coordinate", "row", "tensor", 8])
-def test_matches_the_formulas(mode, decay, backend, dtype, block):
-    for maximize in (False, True):
-        settings = {"lr": 0.05, "mode": mode, "maximize": maximize, "block": block}
-        check_against_reference(SHAPES, dtype, backend, **settings, **decay)
+@each_pair(
+    mode=list(MODES),
+    block=["coordinate", "row", "tensor", 8],
+    decay=DECAYS,
+    dtype=[torch.float32, torch.float64],
+    maximize=[False, True],
+)
+def test_matches_the_formulas(mode, decay, backend, dtype, block, maximize):
+    settings = {"lr": 0.05, "mode": mode, "maximize": maximize, "block": block}
+    check_against_reference(SHAPES, dtype, backend, **settings, **decay)
 
 
 @pytest.mark.slow
-@each_mode
 @each_backend
-@pytest.mark.parametrize("block", ["coordinate", "row", "tensor", 1, 1000, 40_000])
+@pytest.mark.parametrize(
+    ("mode", "block"),
+    [
+        *((mode, "coordinate") for mode in ("c", "m", "adam")),
+        *(("ratio", block) for block in ("row", "tensor", 1, 1000, 40_000)),
+        ("c", "row"),
+    ],
+)
 def test_tensors_that_span_many_tiles(mode, backend, block):
+    """Of the modes, "ratio" uses the most: a stored v, and two sums over each block."""
     shapes = [(301, 333), (3,), (2, 70_001), (1 << 15,)]
     check_against_reference(shapes, torch.float32, backend, 3, lr=0.05, mode=mode, block=block)
 
@@ -59,12 +69,15 @@ def test_block_longer_than_any_tensor(backend):
     assert_identical(*(updates(gradients, block=b, backend=backend) for b in (10**30, "tensor")))
 
 
-@each_mode
-@each_decay
 @each_backend
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
-@pytest.mark.parametrize(("block", "real_block"), [("coordinate",) * 2, ("row",) * 2, (4, 8)])
-def test_complex_numbers_are_pairs_of_reals(mode, decay, backend, dtype, block, real_block):
+@each_pair(
+    mode=list(MODES),
+    block=["coordinate", "row", 4],
+    decay=DECAYS,
+    dtype=[torch.complex64, torch.complex128],
+)
+def test_complex_numbers_are_pairs_of_reals(mode, decay, backend, dtype, block):
+    real_block = block if isinstance(block, str) else 2 * block
     param = parameter((3, 5), dtype=dtype)
     settings = {"lr": 0.05, "mode": mode, **decay}
     optimizer = BCOS([param], backend=backend, block=block, **settings)

@@ -7,7 +7,7 @@ from support import (
     assert_follows,
     assert_identical,
     each_backend,
-    each_mode,
+    each_pair,
     feed,
     noise,
     parameter,
@@ -27,9 +27,7 @@ LAYOUTS = {
 
 
 @each_backend
-@pytest.mark.parametrize("mode", ["c", "m"])
-@pytest.mark.parametrize("block", ["coordinate", "row", "tensor", 1, 7, 60])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@each_pair(block=["coordinate", "row", "tensor", 1, 7, 60], layout=list(LAYOUTS), mode=["m", "c"])
 def test_any_layouts_of_parameter_and_gradient(backend, mode, block, layout):
     param, neighbour = nn.Parameter(LAYOUTS[layout](noise(SHAPE, 0))), parameter((5,))
     address, strides = param.data_ptr(), param.stride()
@@ -83,7 +81,7 @@ def test_unusual_gradients(backend, make_gradient):
         assert_follows(param, reference)
 
 
-@each_mode
+@pytest.mark.parametrize("mode", ["m", "adam"])  # between them, every kind of state
 @pytest.mark.parametrize(
     "change", [*LAYOUTS.values(), torch.Tensor.float], ids=[*LAYOUTS, "float32"]
 )

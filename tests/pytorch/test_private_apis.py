@@ -8,13 +8,13 @@ import pytest
 import torch
 from reference import Reference
 from support import (
+    MODES,
     TRITON_DEVICE,
     assert_follows,
     assert_identical,
     check_against_reference,
-    each_mode,
+    each_pair,
     feed,
-    modes_with,
     needs_triton,
     noise,
     parameter,
@@ -43,14 +43,11 @@ def test_the_pinned_versions_have_the_fast_forms(module, name):
     assert _private_apis.find(f"{module}_removed", name) is None
 
 
-@each_mode
-@pytest.mark.parametrize("backend", ["cpu", "portable"])
-@pytest.mark.parametrize(
-    "extra", [{}, {"block": 4, "maximize": True, "decoupled_weight_decay": False}]
-)
-def test_every_mode_follows_its_formula(mode, backend, extra, public_only):
-    extra = extra if mode in modes_with("block") else extra | {"block": "coordinate"}
-    check_against_reference([(5, 7), (3,)], torch.float64, backend, lr=0.05, mode=mode, **extra)
+@each_pair(mode=list(MODES), backend=["cpu", "portable"], block=["coordinate", 4])
+def test_every_mode_follows_its_formula(mode, backend, block, public_only):
+    extra = {} if block == "coordinate" else {"maximize": True, "decoupled_weight_decay": False}
+    settings = {"lr": 0.05, "mode": mode, "block": block, **extra}
+    check_against_reference([(5, 7), (3,)], torch.float64, backend, **settings)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])

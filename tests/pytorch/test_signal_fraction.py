@@ -7,6 +7,7 @@ from support import (
     assert_follows,
     check_against_reference,
     each_backend,
+    each_pair,
     feed,
     modes_with,
     noise,
@@ -18,10 +19,12 @@ from stochapprox.optim import BCOS
 
 
 @each_backend
-@pytest.mark.parametrize("mode", modes_with("signal_fraction"))
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("block", ["coordinate", "row", "tensor"])
-@pytest.mark.parametrize("extra", [{}, {"decoupled_weight_decay": False, "maximize": True}])
+@each_pair(
+    mode=modes_with("signal_fraction"),
+    block=["coordinate", "row", "tensor"],
+    dtype=[torch.float32, torch.float64],
+    extra={"plain": {}, "adjusted": {"decoupled_weight_decay": False, "maximize": True}},
+)
 def test_matches_the_formulas(backend, mode, dtype, block, extra):
     shapes = [(), (3,), (0, 2), (5, 7), (201, 333), (9,)]
     settings = {"lr": 0.05, "mode": mode, "block": block, "signal_fraction": True}
