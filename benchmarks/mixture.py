@@ -1,4 +1,4 @@
-"""GaussianMixture beside scikit-learn's and pomegranate's. `same_start` needs the `peers` extra.
+"""GaussianMixture beside scikit-learn's.
 
 MIXTURE_CASES may name some of the data sets, with semicolons between.
 """
@@ -129,28 +129,6 @@ def zeros() -> None:
         row(f"in steps of {step}", [sizes, f"{share:.0%}", _agreement(labels), f"{alike:.2f}"])
 
 
-def missing() -> None:
-    """An exact iteration of 5 full components on 10,000 rows, with values missing at random."""
-    sizes = (5, 10, 50, 100)
-    header("missing", [f"{size} columns, ms" for size in sizes])
-    for fraction in (0, 0.1, 0.2, 0.5, 0.7, 0.9):
-        cells = []
-        for size in sizes:
-            rng = np.random.default_rng(0)
-            X = rng.normal(size=(10_000, size))
-            start = {
-                "weights_init": np.full(5, 0.2),
-                "means_init": rng.normal(size=(5, size)) / 10,
-                "precisions_init": np.tile(np.eye(size), (5, 1, 1)),
-            }
-            X[rng.random(X.shape) < fraction] = np.nan
-            kind = partial(GaussianMixture, 5, method="exact", tol=0, reg_covar=1e-6, **start)
-            jobs = {count: partial(kind(max_iter=count).fit, X) for count in (1, 3)}
-            times = interleaved(jobs, 3)
-            cells.append(f"{500 * np.median(times[3] - times[1]):.1f}")
-        row(f"{fraction:.0%}", cells)
-
-
 def mostly_missing() -> None:
     """A whole fit of 3 full components to 5000 rows of 100 columns, from 3 clusters."""
     header("missing", ["seconds", "iterations", "adjusted Rand index"])
@@ -163,68 +141,6 @@ def mostly_missing() -> None:
         fit, seconds = timed(GaussianMixture(3, random_state=0).fit, X)
         index = adjusted_rand_score(labels, fit.predict(X))
         row(f"{fraction:.0%}", [f"{seconds:.1f}", str(fit.n_iter_), f"{index:.2f}"])
-
-
-def _start_of(fit) -> dict:
-    return {f"{name}_init": getattr(fit, f"{name}_") for name in ("weights", "means", "precisions")}
-
-
-def _pomegranate(X, start) -> tuple[float, float]:
-    """From the same start, to the same tolerance, in its default float32."""
-    import torch
-    from pomegranate.distributions import Normal
-    from pomegranate.gmm import GeneralMixtureModel
-
-    single = partial(torch.tensor, dtype=torch.float32)
-    parts = [
-        Normal(*map(single, pair)) for pair in zip(start.means_, start.covariances_, strict=True)
-    ]
-    model = GeneralMixtureModel(parts, single(start.weights_), max_iter=100, tol=1e-3 * len(X))
-    try:
-        _, seconds = timed(model.fit, single(X))
-    except torch.linalg.LinAlgError:  # a covariance became singular
-        return np.nan, np.nan
-    return model.log_probability(single(X)).mean().item(), seconds
-
-
-def same_start() -> None:
-    """EM alone, from scikit-learn's start: the speed-up over it, and the gain in log-likelihood."""
-    header("data", ["ours", "pomegranate"])
-    for name, case, X, _ in _cases(["clothes", "flights"]):
-        start = mixture.GaussianMixture(case.components, max_iter=0, random_state=0).fit(X)
-        same = {"n_components": case.components} | _start_of(start)
-        theirs, seconds = timed(mixture.GaussianMixture(**same).fit, X)
-        ours, our_seconds = timed(GaussianMixture(**same).fit, X)
-        results = (ours.score(X), our_seconds), _pomegranate(X, start)
-        cells = [
-            f"{seconds / time:.1f}×, {score - theirs.score(X):+.3f}" for score, time in results
-        ]
-        row(name, ["failed" if "nan" in cell else cell for cell in cells])
-
-
-def iteration() -> None:
-    """Overlapping clusters are the worst case: no responsibility can be skipped."""
-    sizes = (2, 5, 20, 50, 200)
-    header("time ÷ scikit-learn's", [f"{size} columns" for size in sizes])
-    for form in ("full", "tied", "diag", "spherical"):
-        ratios = []
-        for size in sizes:
-            X = np.random.default_rng(0).normal(size=(10_000, size))
-            shared = {"n_components": 8, "covariance_type": form, "tol": 0, "reg_covar": 1e-6}
-            first = mixture.GaussianMixture(**shared, max_iter=0, init_params="random").fit(X)
-            kinds = {
-                "ours": partial(GaussianMixture, method="exact"),
-                "sk": mixture.GaussianMixture,
-            }
-            jobs = {
-                (name, count): partial(kind(**shared, **_start_of(first), max_iter=count).fit, X)
-                for name, kind in kinds.items()
-                for count in (1, 5)
-            }
-            times = interleaved(jobs, 7)
-            ours, theirs = (np.median(times[name, 5] - times[name, 1]) for name in kinds)
-            ratios.append(f"{ours / theirs:.2f}")
-        row(form, ratios)
 
 
 def disk() -> None:
@@ -292,5 +208,5 @@ def figure() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    tables = likelihood, speed, auto, zeros, missing, mostly_missing, same_start, iteration, disk
+    tables = likelihood, speed, auto, zeros, mostly_missing, disk
     print_chosen(__doc__, *tables, figure)

@@ -68,7 +68,7 @@ def test_the_interface_is_the_listed_one():
 
 
 def test_the_reference_has_every_public_name():
-    page = (LIST.parent.parent / "docs/reference.md").read_text("utf-8")
+    page = "\n".join(each.read_text("utf-8") for each in LIST.parents[1].glob("docs/*/*.md"))
     names = [f"{each}.{name}" for each in MODULES for name in importlib.import_module(each).__all__]
     assert sorted(re.findall(r"^::: (\S+)", page, re.MULTILINE)) == sorted(names)
 

@@ -48,7 +48,7 @@ def test_a_modes_row_is_consistent(mode):
 
 
 def test_the_manuals_copy_of_the_table_of_modes_is_true():
-    page = (ROOT / "docs/optimizer.md").read_text("utf-8")
+    page = (ROOT / "docs/training/reference.md").read_text("utf-8")
     copy = page.partition("<!-- modes -->\n")[2].partition("\n\n")[0].splitlines()
     assert len(copy) > 2
     assert set(copy) <= set(_modes.markdown_table().splitlines())
