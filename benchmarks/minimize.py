@@ -13,7 +13,7 @@ import scipy.optimize
 
 import stochapprox as sa
 from benchmarks.battery import COLUMNS, Outcome, cells_of, outcome_of
-from benchmarks.objectives import BOUNDED, RIPPLED, Objective, problems, rosenbrock
+from benchmarks.objectives import BOUNDED, KINKED, RIPPLED, Objective, problems, rosenbrock
 from benchmarks.tables import header, row
 
 RUNS = 15
@@ -108,29 +108,29 @@ def report_valley() -> None:
 
 def verdicts(name: str, runs: int) -> tuple[Outcome, float]:
     """With the largest excess of a run that converged, in the noise's standard deviations."""
-    objective, evaluations, bounds, best = BOUNDED[name]
+    objective, evaluations, bounds, best = (BOUNDED | KINKED)[name]
     settings = {"bounds": bounds, "replicates": runs, "seed": 0}
     run = sa.minimize(objective, objective.start, evaluations, **settings)
     excesses = objective.mean(run.average[run.converged]) - objective.mean(best)
     return outcome_of(run, best), excesses.max(initial=0) / objective.noise
 
 
-def report_bounds() -> None:
+def report_verdicts(names) -> None:
     header("problem", [*COLUMNS, "largest excess ÷ noise"])
-    for name in BOUNDED:
+    for name in names:
         outcome, largest = verdicts(name, 400)
         row(name, [*cells_of([outcome]), f"{largest:.2g}"])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["design", "held-aside", "valley", "bounds"])
+    parser.add_argument("part", choices=["design", "held-aside", "valley", "bounds", "kinks"])
     part = parser.parse_args().part
     warnings.simplefilter("ignore")  # many gains of the grid overflow
     logging.disable()
     if part == "valley":
         report_valley()
-    elif part == "bounds":
-        report_bounds()
+    elif part in ("bounds", "kinks"):
+        report_verdicts(BOUNDED if part == "bounds" else KINKED)
     else:
         report(part == "held-aside")

@@ -156,3 +156,30 @@ BOUNDED = {
     "the squared miss of a logistic response, 8000 evaluations": _saturating(8000),
     "the same, 2000 evaluations": _saturating(2000),
 }
+
+
+def _kinked(mean, start, noise, evaluations, best):
+    return _bounded(mean, start, noise, evaluations, None, best)
+
+
+def _v(x, steep):
+    return np.maximum(steep * x, -x).sum(axis=-1)
+
+
+_TURN = np.linalg.qr(np.random.default_rng(1).normal(size=(3, 3)))[0]
+
+# Minima at a lopsided kink, in the same form. The interval's allowance was tuned on other kinks.
+KINKED = {
+    "a hinge on a parabola": _kinked(
+        lambda x: np.maximum(4 * (3 - x), 0).sum(axis=-1) + 0.2 * sphere(x), [5], 0.2, 1500, [3]
+    ),
+    "the larger of a line and an exponential": _kinked(
+        lambda x: np.maximum(np.exp(x - 2), 1.6 - 0.3 * x).sum(axis=-1), [1], 0.05, 1000, [2]
+    ),
+    "three, rotated": _kinked(lambda x: _v((x - 1) @ _TURN, 2), [2, 2, 0.5], 0.1, 3000, [1] * 3),
+    "slopes of 1.2 to 1": _kinked(lambda x: _v(x - 1, 1.2), [2], 1, 1000, [1]),
+    "2 to 1, in loud noise": _kinked(lambda x: _v(x - 1, 2), [2], 2, 1000, [1]),
+    "5 to 1": _kinked(lambda x: _v(x - 1, 5), [2], 1, 8000, [1]),
+    "30 to 1": _kinked(lambda x: _v(x - 1, 30), [2], 0.3, 1000, [1]),
+    "2 to 1, 20 unknowns": _kinked(lambda x: _v(x - 1, 2), [2] * 20, 0.5, 12_000, [1] * 20),
+}

@@ -308,6 +308,49 @@ def test_a_lopsided_minimum_is_covered_and_its_plateau_never_converges(name, run
     assert largest_excess < 1  # the plateau's is 2.8
 
 
+def kink(steep, bend, noise):
+    """Its minimum is at 1, with slopes of −1 and `steep` beside it."""
+
+    def mean(x):
+        return (np.maximum(steep * (x - 1), 1 - x) + bend * (x - 1) ** 2).sum(axis=-1)
+
+    return Objective(mean, None, noise)
+
+
+def one_kink(x, rng):
+    return kink(3, 0, 0.3)(x[:, :1], rng) + np.square(x[:, 1:] - 1).sum(axis=-1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("objective", "size", "evaluations", "runs"),
+    [
+        (kink(3, 0, 0.3), 1, 500, 60),
+        (kink(3, 2, 0.3), 1, 1500, 40),
+        (kink(10, 0, 0.03), 1, 500, 60),
+        (kink(3, 0, 0.1), 2, 500, 40),
+        (kink(1.5, 2, 0.3), 17, 8000, 20),
+        (one_kink, 17, 12_000, 20),
+    ],
+)
+def test_a_lopsided_kink_is_covered(objective, size, evaluations, runs):
+    run = sa.minimize(objective, np.full(size, 2), evaluations, replicates=runs, seed=0)
+    low, high = np.array(run.confidence_interval())[:, run.converged, 0]
+    assert len(low) >= runs / 2
+    assert np.sum((low > 1) | (high < 1)) <= binom.isf(0.01, len(low), 0.08)
+    assert np.median(high - low) < 1
+
+
+@pytest.mark.slow
+def test_a_side_that_is_made_of_rare_large_costs_is_covered():
+    def cost(stock, rng):
+        return stock + 1000 * (rng.exponential(size=stock.shape) > stock)
+
+    run = sa.minimize(cost, [3], 3000, bounds=(0, None), replicates=300, seed=0)
+    result = outcome_of(run, np.log([1000]))
+    assert result.converged - result.covered <= binom.isf(0.01, max(result.converged, 1), 0.08)
+
+
 def peak(x, rng):
     return -np.exp(-(((x - 310) / 4) ** 2)) + 0.05 * rng.normal(size=x.shape)
 

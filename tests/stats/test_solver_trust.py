@@ -158,6 +158,18 @@ def test_a_constant_step_on_a_curve_names_the_curve():
     assert "curved" in run.message
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("hill", "steps"), [(1, 3000), (2, 1000)])
+def test_a_90_percent_effective_dose_is_covered(hill, steps):
+    def shortfall(dose, rng):
+        return 0.9 - (rng.random(dose.shape) < dose**hill / (20**hill + dose**hill))
+
+    run = sa.solve(shortfall, [10], steps, bounds=(0, None), replicates=1000, seed=0)
+    result = outcome_of(run, np.array([20 * 9 ** (1 / hill)]))
+    assert result.converged >= 700
+    assert 0.92 - 2 * np.sqrt(0.92 * 0.08 / result.converged) <= result.coverage <= 0.98
+
+
 def wide_log_normal(x, rng):
     return rng.lognormal(0, 2, np.shape(x)) - x
 

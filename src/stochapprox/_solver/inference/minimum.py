@@ -28,7 +28,9 @@ _INSIDE = 0.6  # radii: among the inner pairs
 _SIDES = 0.9  # radii
 _FLATTENING = 0.25  # of the least rise
 _FLAT_PRIOR = 1e16  # times the values' square, for terms that no probe tells apart
-_UNSEEN_BIAS = 0.75  # of the bias that was removed, as a standard error of the orders above it
+# At a lopsided kink, the bias that is left is this many times what the cubic term removed: twice
+# where f does not flatten, and five times across a whole V, whose flattening is 0.2.
+_KINK, _KINK_BY_FLATTENING = 2, 15
 _WITHIN_A_TIP = 0.25  # radii, times the flattening
 _HIDDEN_DIP = 0.2  # of the distance from a bound within which noise hides the slope
 
@@ -73,13 +75,14 @@ def check_minimum(state: TrustRegionState) -> Finding:
     average = np.where(trusted, estimate, search.incumbent.answer)
     error, degrees = bowl.error()
     gap = abs(corrected - estimate)
-    margin = abs(average - estimate) + gap / 4 + hidden + 4 * np.spacing(abs(average))
+    margin = abs(average - estimate) + gap / 2 + bowl.unseen_bias() + hidden
+    margin += 4 * np.spacing(abs(average))
     # Without a bowl there is no interval, and the region is the only guide.
     seen = inside & (bowl.score > 2)[:, None]
     finding = Finding(
         burn_in=search.evaluations // 2 - 2 * int(search.probes.counts.sum()),
         average=average,
-        spread=np.where(seen, np.hypot(error, gap / 2), 0),
+        spread=np.where(seen, np.hypot(error, gap), 0),
         margin=np.where(seen, margin, region.extents),
         degrees=degrees,
         statuses=statuses,
@@ -112,7 +115,7 @@ class _Bowl:
         hessian, self.hessians = terms.hessian(self.coefficients), terms.hessian(self.influences)
         self.step = region.newton(self.coefficients[:, : terms.size], hessian, held=pressed)
         change = region.extents_to_radii
-        self.inverse = free_inverse(change.mT @ hessian @ change, pressed)
+        self.to_move = free_inverse(change.mT @ hessian @ change, pressed) @ change.mT
         self.curvatures, self.directions = _principal_curvatures(region, hessian, pressed)
         along = (self.hessians @ self.directions[:, None] * self.directions[:, None]).sum(axis=2)
         errors = sandwich(along)[0] + np.sqrt(regression.rounding)
@@ -143,23 +146,36 @@ class _Bowl:
 
     def error(self) -> tuple[Array, Array]:
         """The standard error of the minimum, and its degrees of freedom."""
-        terms, change = self.terms, self.region.extents_to_radii
-        to_move = self.inverse @ change.mT
-        move = times(change, self.step.move)[:, None]
-        slopes = self.influences[..., : terms.size] + times(self.hessians, move)
-        error, degrees = sandwich(slopes @ to_move.mT)
+        move = times(self.region.extents_to_radii, self.step.move)[:, None]
+        slopes = self.influences[..., : self.terms.size] + times(self.hessians, move)
+        error, degrees = sandwich(slopes @ self.to_move.mT)
         error /= np.sqrt(1 - np.minimum(4 / self.score[:, None] ** 2, 0.9))  # Fieller's, at 95%
-        cubic = self.model.coefficients[:, terms.cubic]
-        if terms.size > 1:
-            cubic = cubic + self.model.coefficients[:, terms.valley_cubic] / 2
         # Across a V, the terms cannot tell where within its tip the minimum lies.
-        flattening = (np.maximum(-self.model.quartic, 0) + self.model.quartic_error) / (
-            self.curvatures[:, :1] / 2
-        )
-        unseen = np.hypot(
-            _UNSEEN_BIAS * times(to_move, cubic), _WITHIN_A_TIP * flattening * to_move.any(axis=2)
-        )
-        return np.hypot(error, unseen) * self.region.extents, degrees
+        tip = _WITHIN_A_TIP * self._flattening() * self.to_move.any(axis=2)
+        return np.hypot(error, tip) * self.region.extents, degrees
+
+    def unseen_bias(self) -> Array:
+        """A lopsided kink fits the terms as well as a smooth bend, but has its minimum elsewhere.
+
+        Rare large values can shrink a real cubic term away, so the unshrunk one counts too, as far
+        as it is clear of its error.
+        """
+        shrunk = abs(self._cubic_move(self.model.coefficients[:, None])[:, 0])
+        unshrunk = abs(self._cubic_move(self.coefficients[:, None])[:, 0])
+        clear = unshrunk - 2 * sandwich(self._cubic_move(self.influences))[0]
+        factor = _KINK + _KINK_BY_FLATTENING * self._flattening()
+        return factor * np.maximum(shrunk, clear) * self.region.extents
+
+    def _cubic_move(self, coefficients: Array) -> Array:
+        """How far the cubic terms would move a plain quadratic's minimum, in extents."""
+        cubic = coefficients[..., self.terms.cubic]
+        if self.terms.size > 1:
+            cubic = cubic + coefficients[..., self.terms.valley_cubic] / 2
+        return cubic @ self.to_move.mT
+
+    def _flattening(self) -> Array:
+        """The share of the least rise that the quartic term takes back."""
+        return np.maximum(-self.model.quartic, 0) / (self.curvatures[:, :1] / 2)
 
 
 def _principal_curvatures(region: Region, hessian: Array, pressed: Flags) -> tuple[Array, Array]:

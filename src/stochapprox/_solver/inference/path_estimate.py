@@ -45,16 +45,18 @@ def _aimed(summary: Summary, loop: Loop, fit: LocalFit | None) -> Summary:
         curvature, certainty = _curvature_bias(summary, loop.history.sums.earlier)
         # A larger one is the trace of a wild start, since the field is straight across the spread.
         spread = np.sqrt(summary.variance)
-        root = root - np.where(abs(curvature) < spread / 2, certainty * curvature, 0)
+        removed = np.where(abs(curvature) < spread / 2, certainty * curvature, 0)
+        root = root - removed
         bias = np.hypot(newton_error, np.minimum(abs(curvature), _MOST_BIAS * spread))
-        summary = replace(summary, bias=bias + _ROUNDING * np.spacing(abs(root)))
+        left = _bias_by_parabola(summary, removed)
+        summary = replace(summary, bias=bias + _ROUNDING * np.spacing(abs(root)), lag=left)
     if loop.settings.constrained:
         aimed, root = root, constrain_step(loop.x, root, loop.settings)
         if not loop.settings.minimises:  # the root may lie just beyond, where the steps aimed
             # Iterates that are kept to one side of it lean on a gain that they measure poorly.
             held = (loop.history.constrained_at > summary.burn_in)[:, None]
             leaning = held * _GAIN_ERROR * abs(root - summary.mean_x)
-            summary = replace(summary, lag=abs(aimed - root) + leaning)
+            summary = replace(summary, lag=summary.lag + abs(aimed - root) + leaning)
     return replace(summary, average=root)
 
 
@@ -85,6 +87,19 @@ def _pressed(summary: Summary, by_gradient: bool, lower: Array, upper: Array) ->
         lag=summary.lag + np.where(pressed, offset, knock_on),
         exact=pressed | summary.exact,
     )
+
+
+def _bias_by_parabola(summary: Summary, removed: Array) -> Array:
+    """How far the field's bend across the iterates may still bias their mean, beyond `removed`.
+
+    A square term whose score is c biases it by c/√2 standard errors. Unlike Richardson's estimate,
+    this holds in a short run, whose gain was still changing at the end of the burn-in. The score's
+    own error of 1 is taken off, and the √2 is left as slack.
+    """
+    standard_error = np.sqrt(2 * summary.variance / summary.relaxations)
+    score = summary.curvature_score
+    left = np.maximum(abs(score) - 1, 0) * standard_error - np.sign(score) * removed
+    return np.nan_to_num(np.maximum(left, 0), posinf=0)
 
 
 def _curvature_bias(summary: Summary, earlier: list[Stretch]) -> tuple[Array, Array | float]:

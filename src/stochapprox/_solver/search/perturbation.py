@@ -303,6 +303,7 @@ class PerturbationState(ValuesState):
         too_wide = (_BIAS_MARGIN * bias > most) & (square_bias > _CLEAR_BIAS * chance)
         # Slopes far above the noise mean that x is bouncing between walls, and not settling.
         too_wide |= self.square_slope > _BOUNCING_SLOPE * probes.noise
+        bias = np.maximum(bias, probes.kink_offset() * probes.radii)
         bias = np.minimum(_BIAS_MARGIN * bias, probes.radii)
         bias = np.where(exact, _ROUNDING * np.spacing(abs(average)), bias)
         shifted = np.linalg.norm(self.shift / self._units, axis=1, keepdims=True) * probes.radii

@@ -23,6 +23,7 @@ _FURTHEST = 1e8  # times the first radii
 _CAUTION = 3  # at most, steps are shortened by 1 + this where the rise differs between directions
 _CUBIC_SHARE = 0.06  # of the slopes' mean square
 _BIAS_PRECISION = 3  # at which the bias is known to about 15%
+_STANDS_OUT = 3  # standard errors
 _MEMORY = 3  # the estimates average about this part of the surveys so far
 
 
@@ -55,6 +56,10 @@ class ProbeRadii:
     """
 
     near_bounds: Array | float = np.inf  # the widest radii there, once a pin has been released
+    # Plain means of the recent surveys, since a kink's terms do not scale as a polynomial's do.
+    near_rise: Array | float = 0.0
+    cubic: Array | float = 0.0  # along each coordinate
+    cubic_variance: Array | float = 0.0  # of that mean
 
     def __init__(self, x0: Array, lower: Array, upper: Array) -> None:
         self.size = x0.shape[1]
@@ -99,6 +104,25 @@ class ProbeRadii:
         chance = self.size * self.bias_noise / self.bias_weight**2
         return np.square(bias).sum(axis=1, keepdims=True), chance
 
+    def kink_offset(self) -> Array:
+        """In radii, how far from a lopsided kink the probes' slope would vanish.
+
+        A V that rises by s over a radius makes the far rise fall 2s short of a parabola's. From
+        an offset of u radii it gives a cubic term of s·u/6, and it cannot hold a minimum that is
+        further off than its share of the rise.
+        """
+        share = np.clip(2 - self.far_rise / (2 * self.near_rise), 0, 1)
+        squares = np.square(self.cubic + np.zeros_like(self.radii))
+
+        def offset(square_cubic: Array, kinks: int) -> Array:
+            cubic = np.sqrt(np.maximum(square_cubic, 0))
+            most = np.minimum(share * self.size / kinks, 1)
+            return np.nan_to_num(np.fmin(6 * cubic * kinks / (share * self.near_rise), most))
+
+        # Every coordinate may have a kink, or only one whose cubic term stands out from the noise.
+        in_all = offset(squares.mean(axis=1, keepdims=True) - self.cubic_variance, self.size)
+        return np.maximum(in_all, offset(squares - _STANDS_OUT**2 * self.cubic_variance, 1))
+
     def learn(
         self, survey: Survey, x: Array, square_slope: Array, step: int, cut: Array, room: Array
     ) -> None:
@@ -114,6 +138,9 @@ class ProbeRadii:
         self.saw_a_parabola = misfit < survey.far_rise / 10
         self.far_rise = self.far_rise + weight * (survey.far_rise - self.far_rise)
         self.far_slope += weight * (survey.far_slope * survey.signs - self.far_slope)
+        self.near_rise = self.near_rise + weight * (survey.rise - self.near_rise)
+        self.cubic = self.cubic + weight * (survey.cubic * survey.signs - self.cubic)
+        self.cubic_variance = (1 - weight) ** 2 * self.cubic_variance + (weight * survey.cubic) ** 2
         shortfall = 2 * survey.rise - survey.far_rise
         self.flattening = self.flattening + weight * (shortfall - self.flattening)
         self.square_cubic = self.square_cubic + weight * (survey.cubic**2 - self.square_cubic)
@@ -165,6 +192,9 @@ class ProbeRadii:
         for name in (
             "square_cubic",
             "flattening",
+            "near_rise",
+            "cubic",
+            "cubic_variance",
             "far_rise",
             "far_slope",
             "bias_sum",
