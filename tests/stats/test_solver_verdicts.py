@@ -143,6 +143,15 @@ def test_bounds_that_could_be_scipys_are_refused(start):
     start([1.0, 5], bounds=([0.0, 2.0], [5.0, 10.0]))
 
 
+def test_none_in_a_list_is_no_bound():
+    def solve(bounds):
+        return sa.solve(lambda x, rng: [-9, 9, 9] - x, [1, 1, 1], 1, step_size=1, bounds=bounds)
+
+    assert solve(([None, 0, 0], [5, 5, None])).x.tolist() == [-9, 5, 9]
+    with pytest.raises(ValueError, match="not a pair for each unknown"):
+        sa.Stepper([0, 0], bounds=([0, None], [0, None]))
+
+
 def test_an_overflow_is_reported_as_it_was_and_where():
     with pytest.raises(ValueError, match=r"returned inf at the probe x = -\d"):
         sa.minimize(lambda x, rng: np.inf if x < 0 else x, 1, seed=0)

@@ -68,8 +68,7 @@ def minimize(
     gradient : callable, optional
         ``gradient(x, rng)`` returns a noisy gradient, of x's shape. `objective` is then not called.
     bounds : (lower, upper), optional
-        Each is a number, a list or array that broadcasts to x0, or None. SciPy's pair for each
-        unknown is refused. No point outside is evaluated, and a minimum on a bound can converge.
+        As in `solve`. No point outside is evaluated, and a minimum on a bound can converge.
     common_random_numbers : bool
         Give the evaluations that are compared generators in the same state. Most of the noise then
         cancels, if nearby points use their random numbers alike.

@@ -39,11 +39,18 @@ def read_bounds(bounds: Any, start: Array, layout: Layout) -> tuple[Array, Array
         lower, upper = bounds
     except (TypeError, ValueError):
         raise ValueError(f"bounds must be a pair (lower, upper), not {bounds!r}") from None
-    lower = layout.each_coordinate("the lower bound", -np.inf if lower is None else lower)
-    upper = layout.each_coordinate("the upper bound", np.inf if upper is None else upper)
+    lower = layout.each_coordinate("the lower bound", _with_infinity(lower, -np.inf))
+    upper = layout.each_coordinate("the upper bound", _with_infinity(upper, np.inf))
     if not (lower <= upper).all() or (lower == np.inf).any() or (upper == -np.inf).any():
         raise ValueError(f"bounds is (lower, upper), and {lower} to {upper} allows no point")
     return lower, upper
+
+
+def _with_infinity(side: Any, infinity: float) -> Any:
+    """None stands for no bound, on a whole side or for one unknown."""
+    if isinstance(side, list | tuple):
+        return [_with_infinity(each, infinity) for each in side]
+    return infinity if side is None else side
 
 
 def _refuse_pairs(bounds: Any, start: Array) -> None:
@@ -64,7 +71,10 @@ def _refuse_pairs(bounds: Any, start: Array) -> None:
     elif tuple in sides:  # as SciPy's are written, so refused if they make sense as SciPy's
         refused = not (pairs[:, 0] >= pairs[:, 1]).any() or hold_the_start(*pairs.T)
     else:
-        refused = list in sides and hold_the_start(*pairs.T) and not hold_the_start(*pairs)
+        # ([0, None], [0, None]) would fix the first unknown, which is seldom what it means.
+        repeated = np.isnan(pairs).any() and np.array_equal(*pairs, equal_nan=True)
+        unlikely = repeated or not hold_the_start(*pairs)
+        refused = list in sides and hold_the_start(*pairs.T) and unlikely
     if refused:
         lower = np.where(np.isnan(pairs[:, 0]), -np.inf, pairs[:, 0]).tolist()
         upper = np.where(np.isnan(pairs[:, 1]), np.inf, pairs[:, 1]).tolist()

@@ -79,8 +79,8 @@ def solve(
         oracle and in the results, and the oracle must draw separate noise for each row.
     seed : int, SeedSequence or Generator, optional
     bounds : (lower, upper), optional
-        Clip every iterate. Each is a number, an array that broadcasts to x0, or None. SciPy's
-        pair for each unknown is refused.
+        Clip every iterate. Each is a number, or a list or array that broadcasts to x0. None, alone
+        or in a list, is no bound. SciPy's pair for each unknown is refused.
     project : callable, optional
         ``project(x)`` returns the nearest allowed point. It is applied to every iterate.
     tolerance : float or array_like, optional

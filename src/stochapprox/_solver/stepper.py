@@ -38,7 +38,7 @@ class Stepper:
     x0 : float or array_like
         The first point to ask for.
     bounds : (lower, upper), optional
-        Each is a number, an array that broadcasts to x0, or None. No point outside is asked for.
+        As in `solve`. No point outside is asked for.
     step_size : float, callable or sequence, optional
         As in `solve`. By default it finds its own. A function of your own cannot be saved.
 
@@ -148,6 +148,8 @@ class Stepper:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings, and every point and value, as JSON. A crash leaves the old file.
+
+        Saves to one file take turns, if its file system has locks.
 
         Raises
         ------

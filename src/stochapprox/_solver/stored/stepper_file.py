@@ -22,6 +22,7 @@ from stochapprox._solver.schedules import (
     WarmupCosine,
     as_schedule,
 )
+from stochapprox._solver.stored.lock import locked
 
 FORMAT = "stochapprox.Stepper"
 VERSION = 1
@@ -61,9 +62,10 @@ def write(record: StepperRecord, path: Path) -> None:
     text = to_checked_json(content)
     if path.is_dir():
         raise IsADirectoryError(f"cannot save {path}: it is a folder")
-    _refuse_to_lose(path, content["steps"])
-    with replacing(path) as file:
-        file.write(text + b"\n")
+    with locked(path):
+        _refuse_to_lose(path, content["steps"])
+        with replacing(path) as file:
+            file.write(text + b"\n")
 
 
 def _refuse_to_lose(path: Path, steps: Any) -> None:
