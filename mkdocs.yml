@@ -24,44 +24,31 @@ exclude_docs: /hooks.py
 validation:
   omitted_files: warn
   anchors: warn
-not_in_nav: /results/
+not_in_nav: /training/results/
 nav:
   - index.md
   - concepts.md
   - Training networks:
-      - training-tutorial.md
-      - choosing.md
-      - auto.md
-      - drop-in.md
-      - from-muon.md
-      - whitened.md
-      - optimizer.md
-      - large-models.md
-      - gpu.md
-      - communication.md
-      - checkpoints.md
-      - monitor.md
-      - train.md
+      - Tutorial: training/tutorial.md
+      - Tasks: training/tasks.md
+      - Reference: training/reference.md
+      - Measured figures: training/measured.md
+      - The paper's experiments: training/papers.md
   - Clustering:
-      - clustering-tutorial.md
-      - from-scikit-learn.md
-      - mixtures.md
-      - em.md
+      - Tutorial: clustering/tutorial.md
+      - Tasks: clustering/tasks.md
+      - Reference: clustering/reference.md
+      - Measured figures: clustering/measured.md
   - Fitting a study:
-      - pharmacokinetics.md
-      - from-nlmixr2.md
-      - mixed-effects.md
-      - dosing.md
+      - Tutorial: studies/tutorial.md
+      - Tasks: studies/tasks.md
+      - Reference: studies/reference.md
+      - Measured figures: studies/measured.md
   - Noisy simulators:
-      - simulator-tutorial.md
-      - solve.md
-      - minimize.md
-      - solver-method.md
-      - compression.md
-      - theory.md
-  - limits.md
-  - benchmarks.md
-  - experiments.md
-  - reference.md
+      - Tutorial: simulators/tutorial.md
+      - Tasks: simulators/tasks.md
+      - Reference: simulators/reference.md
+      - Measured figures: simulators/measured.md
+      - Bounds and step sizes: simulators/theory.md
   - changelog.md
   - contributing.md

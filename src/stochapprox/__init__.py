@@ -38,7 +38,7 @@ __all__ = [
     "minimize",
     "solve",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _moved.install()
 
 
