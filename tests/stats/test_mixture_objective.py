@@ -1,8 +1,10 @@
 """The mixture's objective against its literal formula, and attributes that were set by hand."""
 
 import pickle
+from datetime import timedelta, timezone
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -232,3 +234,37 @@ def test_small_batches_of_whole_numbers_keep_their_step():
     for size in [1, 2, 3, 10] * 5:
         stream.partial_fit(rng.poisson(20, (size, 2)))
     assert stream.reg_covar_ == pytest.approx(1 / 12)
+
+
+@pytest.mark.parametrize("form", ["full", "tied", "diag"])
+@pytest.mark.parametrize("is_flag", [True, False])
+def test_a_column_that_starts_to_vary_late_does_not_spoil_a_stream(form, is_flag):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=5000)
+    late = np.arange(5000) % 500 == 200 if is_flag else rng.normal(size=5000)
+    X = np.column_stack([rng.normal(size=(5000, 2)) + 5 * np.eye(3, 2)[labels], late])
+    X[:500, 2] = 0
+    stream = GaussianMixture(3, covariance_type=form, random_state=0)
+    for batch in np.split(X, 10):
+        stream.partial_fit(batch)
+    assert adjusted_rand_score(labels, stream.predict(X)) > 0.95
+
+
+def test_dates_with_a_time_zone_count_as_their_universal_time():
+    dates = pd.date_range("2020-03-01", periods=60, freq="D", tz="UTC")
+    plain = pd.DataFrame({"on": dates.tz_convert(None), "x": np.arange(60) % 7})
+    zoned = plain.assign(on=dates.tz_convert(timezone(timedelta(hours=9))))
+    fit = GaussianMixture().fit(zoned)
+    assert_allclose(fit.means_, GaussianMixture().fit(plain).means_, rtol=1e-12)
+    assert fit.score(zoned) == fit.score(plain)
+
+
+def test_the_plot_takes_the_names_of_columns():
+    fit = GaussianMixture().fit(pd.DataFrame(blobs(100)[0], columns=list("abc")))
+    by_name, by_position = (
+        plot.mixture(fit, columns=each, ax=Figure().subplots()).lines[0].get_xydata()
+        for each in (("c", "a"), (2, 0))
+    )
+    assert_allclose(by_name, by_position)
+    with pytest.raises(ValueError, match="no column 'z'"):
+        plot.mixture(fit, columns=("a", "z"))

@@ -20,7 +20,11 @@ _MARKER_AREA_LIMITS = (4, 25)
 
 
 def mixture(
-    fitted: Any, X: Any = None, columns: tuple[int, int] = (0, 1), *, ax: Axes | None = None
+    fitted: Any,
+    X: Any = None,
+    columns: tuple[int | str, int | str] = (0, 1),
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw the components of a `stochapprox.em.GaussianMixture` in two of its columns.
 
@@ -31,7 +35,8 @@ def mixture(
     fitted : GaussianMixture
     X : array_like, optional
         Rows to draw beneath, coloured by component. At most 5000 are taken.
-    columns : (int, int)
+    columns : pair of int or str
+        Their positions, or their names if the mixture was fitted to a table.
     ax : matplotlib.axes.Axes, optional
 
     Examples
@@ -45,7 +50,8 @@ def mixture(
     weights, means = np.asarray(fitted.weights_, float), np.asarray(fitted.means_, float)
     ax = axes(ax)
     size = means.shape[1]
-    shown = _read_columns(columns, size)
+    names = getattr(fitted, "feature_names_in_", [f"column {index}" for index in range(size)])
+    shown = _read_columns(columns, list(names))
     if X is not None:
         _draw_rows(ax, fitted, _subsample(X), shown)
 
@@ -59,7 +65,6 @@ def mixture(
             x, y = _ellipse(mean, cholesky)
         lines += ax.plot(x, y, color=f"C{index}")
 
-    names = getattr(fitted, "feature_names_in_", [f"column {index}" for index in range(size)])
     ax.set_xlabel(names[shown[0]], parse_math=False)
     ax.set_ylabel(names[shown[1]] if size > 1 else "density", parse_math=False)
     legend(ax, lines, [f"{index}: {weight:.0%}" for index, weight in enumerate(weights)])
@@ -79,10 +84,15 @@ def _covariance_matrices(fitted: Any) -> Array:
     return np.broadcast_to(covariances, (components, size, size))
 
 
-def _read_columns(columns: tuple[int, int], size: int) -> list[int]:
-    if size == 1:
+def _read_columns(columns: tuple[int | str, int | str], names: list[str]) -> list[int]:
+    if (size := len(names)) == 1:
         return [0]
-    shown = [whole_number("a column", column, 0) for column in columns]
+    if unknown := [each for each in columns if isinstance(each, str) and each not in names]:
+        raise ValueError(f"the mixture has no column {unknown[0]!r}, only {names}")
+    shown = [
+        names.index(each) if isinstance(each, str) else whole_number("a column", each, 0)
+        for each in columns
+    ]
     if max(shown) >= size or len(set(shown)) != 2:
         raise ValueError(f"columns must be two different numbers below {size}, not {columns!r}")
     return shown

@@ -10,7 +10,7 @@ from stochapprox.em._gaussian_mixture.parameters import Components, diagonals, f
 # Variances, over the least that the objective allows:
 _TIED = 1.25  # a component's rows are tied in a direction where its variance is below this,
 _SPIKE = 100  # and it has collapsed if the data's is above this
-_CONSTANT = 1.01  # the data does not vary where its own is below this
+CONSTANT = 1.01  # the data does not vary where its own is below this
 
 
 def flat_directions(covariance: Array, least: Array, ratio: float) -> Array:
@@ -57,5 +57,5 @@ def _constant_directions(components: Components, objective: MixtureObjective) ->
     total = components.total_covariance()
     floors = objective.floor + ROUNDING_MARGIN * diagonals(total)
     if not components.has_matrices:
-        return int((total < _CONSTANT * floors).sum())
-    return flat_directions(total, np.diag(floors), _CONSTANT).shape[1]
+        return int((total < CONSTANT * floors).sum())
+    return flat_directions(total, np.diag(floors), CONSTANT).shape[1]

@@ -25,10 +25,11 @@ from stochapprox.em._gaussian_mixture import (
     predictions,
     settings,
     stored,
+    stream,
     tables,
 )
 from stochapprox.em._gaussian_mixture.collapse import charged_parameters, collapsed
-from stochapprox.em._gaussian_mixture.columns import ColumnRanges, largest_steps
+from stochapprox.em._gaussian_mixture.columns import ColumnRanges
 from stochapprox.em._gaussian_mixture.e_step import Gaussians
 from stochapprox.em._gaussian_mixture.field import MixtureField
 from stochapprox.em._gaussian_mixture.fitter import Fitter
@@ -271,19 +272,15 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
         components, seen = self._components(), self.n_samples_seen_
         observations = max(seen, self._rows_seen) + source.observations
         objective = self._objective(components, observations)
-        scales, missing = (
-            np.sqrt(components.pooled_variances()),
-            ColumnRanges.of(source).any_missing,
-        )
-        field = MixtureField(source, objective, components.means, scales, missing)
-        past = field.statistics(components)
-        # The batch may show that a column's steps are finer. A floor that was set by hand stays.
-        is_read = objective.prior_weight and np.array_equal(
-            getattr(self, "_rounding", ()), objective.floor
-        )
+        ranges, floor = ColumnRanges.of(source), objective.floor
+        read_floor = getattr(self, "_rounding", ())  # one that was set by hand stays
+        is_read = objective.prior_weight and np.array_equal(read_floor, floor)
         if is_read:
-            rounding = largest_steps(source, scales) ** 2 / 12
-            floor = np.minimum(objective.floor, rounding.min() if objective.spherical else rounding)
+            components, floor = stream.adapted(components, objective, source, ranges)
+        scales = np.sqrt(components.pooled_variances())
+        field = MixtureField(source, objective, components.means, scales, ranges.any_missing)
+        past = field.statistics(components)  # without the floor that they had
+        if is_read:
             objective = field.objective = objective._replace(floor=floor, rounding=floor)
         statistics = fitting.update_with_batch(field, past, seen, seen / self._rows_seen)
         self._store(field.m_step(statistics), objective)
@@ -328,6 +325,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):  # type: ignore[misc]
             source = DaskSource(X, sample_weight)
             validate_data(self, source.data, reset=reset, skip_check_array=True)
             return source
+        X = tables.in_universal_time(X)
         if reset:
             self._time_types = tables.time_types(X)
         elif fitted_types := getattr(self, "_time_types", None):  # older pickles have none

@@ -173,6 +173,12 @@ class Fitter:
             messages.append(
                 f'BIC is best at {settings.AUTO_LIMIT} components, the most that "auto" tries. To '
                 "try more, give a range as n_components"
+                + (
+                    ". But BIC counts a weight of 1 as one row, so scale down weights that are "
+                    "not counts"
+                    if source.total_weight > source.count
+                    else ""
+                )
             )
         return messages
 

@@ -23,6 +23,17 @@ def with_nan_for_missing(X: Any) -> Any:
     return X
 
 
+def in_universal_time(X: Any) -> Any:
+    """With plain dates in place of those that have a time zone."""
+    if not isinstance(X, pd.DataFrame):
+        return X
+    for position, dtype in enumerate(X.dtypes):
+        if isinstance(dtype, pd.DatetimeTZDtype):
+            X = X.copy(deep=False)
+            X.isetitem(position, X.iloc[:, position].dt.tz_convert(None))
+    return X
+
+
 def time_types(X: Any) -> dict[int, np.dtype[Any]]:
     """By position, of the columns that hold dates or durations."""
     if isinstance(X, pd.DataFrame):
