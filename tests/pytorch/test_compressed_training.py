@@ -173,6 +173,25 @@ def _idle_slices():
     return moves
 
 
+def _pruned():
+    """Which weights are kept, and which end as not zero. Each process revives one of the others."""
+    torch.manual_seed(0)
+    layer = nn.Conv1d(8, 16, 3)
+    kept = torch.rand(layer.weight.shape) < 0.5
+    kept[0, 0, 0] = kept[0, 0, 1] = False
+    layer.weight.data *= kept
+    kept[0, 0, dist.get_rank()] = True
+    layer.weight.register_hook(lambda gradient: gradient * kept)
+    model = DistributedDataParallel(layer)
+    compress_gradients(model)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    for _ in range(5):
+        optimizer.zero_grad()
+        model(torch.randn(4, 8, 5)).square().sum().backward()
+        optimizer.step()
+    return kept, layer.weight != 0
+
+
 def _upsets():
     """The cosine between a compressed gradient and the exact one, soon after each upset."""
 
@@ -225,6 +244,7 @@ def _work_of_two():
         "variants": _variants(),
         "uneven inputs": _uneven_inputs(),
         "idle": _idle_slices(),
+        "pruned": _pruned(),
         "upsets": _upsets(),
     }
 
@@ -262,6 +282,13 @@ def test_rows_and_columns_without_a_gradient_stay_as_they_are(two_ranks):
     for moves in two_ranks[0]["idle"]:
         assert moves.any(dim=1).tolist() == [row not in (0, 9) for row in range(16)]
         assert moves.any(dim=0).tolist() == [True] * 31 + [False]
+
+
+@pytest.mark.slow
+def test_pruned_weights_stay_zero_unless_some_process_has_a_gradient_for_them(two_ranks):
+    (first, alive), (second, alive_there) = (rank["pruned"] for rank in two_ranks)
+    assert torch.equal(alive, first | second)
+    assert torch.equal(alive, alive_there)
 
 
 class Branching(nn.Module):

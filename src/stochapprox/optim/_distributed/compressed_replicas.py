@@ -89,11 +89,12 @@ class CompressedReplicas(GradientCompression):
         """Replace the gradients by their mean. It yields each collective that it has started."""
         group, packer, device = self._group, self._packer, gradients[0].device
         rank, workers = group.rank(), group.size()
-        flags = proposal(self._step, gradients)
+        are_zero = [param == 0 for param in params]  # alike in every replica
+        flags = proposal(self._step, gradients, are_zero)
         yield (work := dist.all_reduce(flags, dist.ReduceOp.MAX, group, async_op=True))
         work.wait()
 
-        step, masks = agreed(flags, [param.shape for param in params])
+        step, masks = agreed(flags, [param.shape for param in params], are_zero)
         loss_scale = self._scaler.scale(torch.ones((), device=device)) if self._scaler else None
         corrected = [
             self._corrected(
@@ -110,7 +111,7 @@ class CompressedReplicas(GradientCompression):
         to_owners, from_owners = turns.chunk(2)
         sent, errors = packer.pack_with_residual(by_owner[None], to_owners[rank, None])
         own = by_owner.chunk(workers)[rank].clone()
-        del corrected, blocks, by_owner
+        del are_zero, corrected, blocks, by_owner
         received = torch.empty_like(sent)
         self.bytes_sent += flags.nbytes + sent.nbytes
         yield (work := dist.all_to_all_single(received, sent, group=group, async_op=True))

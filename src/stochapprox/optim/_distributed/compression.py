@@ -41,7 +41,8 @@ def compress_gradients(
 
     With `rotate`, R is a randomised Hadamard rotation: random signs, then the Walsh–Hadamard
     transform. Without it R = I and δ = 1. One process averages each block of q, and sends the mean
-    to all in the same way. A row or column that is zero in every process stays exactly zero.
+    to all in the same way. A row or column that is zero in every process stays exactly zero, and
+    under DistributedDataParallel so does the masked gradient of pruned weights.
 
     The residual takes one float32 number of memory for each parameter, and during the backward pass
     two. Under FSDP2 the mean stays with its shard, and there is no residual.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
@@ -72,29 +73,44 @@ class Packer:
         return self._table.take(places % _SIGN_TABLE_LENGTH)
 
 
-def proposal(step: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+def proposal(step: Tensor, gradients: Sequence[Tensor], are_zero: Sequence[Tensor] = ()) -> Tensor:
     """Bytes for the workers to agree on, by taking the largest of each.
 
     The step's come first, so that all rotate alike, whatever state each has loaded. Then each place
     along each axis says whether that slice is not all zeros. A rotation would spread noise over an
     embedding's unused rows, say, and an adaptive optimizer would make full steps of it.
+
+    It would also revive pruned weights. So given which weights `are_zero`, the same byte says
+    whether the slice has a gradient at one of those.
     """
     flags = [step.to(gradients[0].device, torch.int32).view(1).view(torch.uint8)]
-    for gradient in gradients:
+    for gradient, is_zero in zip_longest(gradients, are_zero):
         is_used = torch.atleast_1d(gradient != 0)
-        for axis in range(is_used.ndim):
-            flags.append(is_used.any([other for other in range(is_used.ndim) if other != axis]))
+        uses = is_used.to(torch.uint8)
+        if is_zero is not None:
+            uses += is_used & is_zero
+        for axis in range(uses.ndim):
+            flags.append(_largest_by_slice(uses, axis))
     return torch.cat(flags)
 
 
-def agreed(flags: Tensor, shapes: Sequence[torch.Size]) -> tuple[Tensor, list[Tensor]]:
-    """The step, and a mask of each shape: the entries that are in no idle slice."""
+def _largest_by_slice(values: Tensor, axis: int) -> Tensor:
+    if not values.numel():
+        return values.new_zeros(values.shape[axis])
+    others = [other for other in range(values.ndim) if other != axis]
+    return values.amax(others) if others else values
+
+
+def agreed(
+    flags: Tensor, shapes: Sequence[torch.Size], are_zero: Sequence[Tensor] = ()
+) -> tuple[Tensor, list[Tensor]]:
+    """The step, and a mask of each shape: the entries where some worker may have a gradient."""
     sizes = [size for shape in shapes for size in shape or (1,)]
-    by_axis = iter(flags[_STEP_BYTES:].bool().split(sizes))
+    by_axis = iter(flags[_STEP_BYTES:].split(sizes))
     masks = []
-    for shape in shapes:
-        mask = next(by_axis)
+    for shape, is_zero in zip_longest(shapes, are_zero):
+        least = next(by_axis)
         for _ in shape[1:]:
-            mask = mask[..., None] & next(by_axis)
-        masks.append(mask.view(shape))
+            least = least[..., None].minimum(next(by_axis))
+        masks.append(least.view(shape) > (0 if is_zero is None else is_zero))
     return flags[:_STEP_BYTES].view(torch.int32).long(), masks
