@@ -168,7 +168,7 @@ def _v(x, steep):
 
 _TURN = np.linalg.qr(np.random.default_rng(1).normal(size=(3, 3)))[0]
 
-# Minima at a lopsided kink, in the same form. The interval's allowance was tuned on other kinks.
+# Minima at a lopsided kink, in the same form.
 KINKED = {
     "a hinge on a parabola": _kinked(
         lambda x: np.maximum(4 * (3 - x), 0).sum(axis=-1) + 0.2 * sphere(x), [5], 0.2, 1500, [3]

@@ -72,7 +72,7 @@ def _refuse_pairs(bounds: Any, start: Array) -> None:
         refused = not (pairs[:, 0] >= pairs[:, 1]).any() or hold_the_start(*pairs.T)
     else:
         # ([0, None], [0, None]) would fix the first unknown, which is seldom what it means.
-        repeated = np.isnan(pairs).any() and np.array_equal(*pairs, equal_nan=True)
+        repeated = np.isnan(pairs).any() and np.array_equal(pairs[0], pairs[1], equal_nan=True)
         unlikely = repeated or not hold_the_start(*pairs)
         refused = list in sides and hold_the_start(*pairs.T) and unlikely
     if refused:

@@ -157,21 +157,13 @@ class _Bowl:
     def unseen_bias(self) -> Array:
         """A lopsided kink fits the terms as well as a smooth bend, but has its minimum elsewhere.
 
-        Rare large values can shrink a real cubic term away, so the unshrunk one counts too, as far
-        as it is clear of its error.
+        The cubic terms are the unshrunk ones, since noise and rare large values shrink real ones.
         """
-        shrunk = abs(self._cubic_move(self.model.coefficients[:, None])[:, 0])
-        unshrunk = abs(self._cubic_move(self.coefficients[:, None])[:, 0])
-        clear = unshrunk - 2 * sandwich(self._cubic_move(self.influences))[0]
-        factor = _KINK + _KINK_BY_FLATTENING * self._flattening()
-        return factor * np.maximum(shrunk, clear) * self.region.extents
-
-    def _cubic_move(self, coefficients: Array) -> Array:
-        """How far the cubic terms would move a plain quadratic's minimum, in extents."""
-        cubic = coefficients[..., self.terms.cubic]
+        cubic = self.coefficients[:, self.terms.cubic]
         if self.terms.size > 1:
-            cubic = cubic + coefficients[..., self.terms.valley_cubic] / 2
-        return cubic @ self.to_move.mT
+            cubic = cubic + self.coefficients[:, self.terms.valley_cubic] / 2
+        factor = _KINK + _KINK_BY_FLATTENING * self._flattening()
+        return factor * abs(times(self.to_move, cubic)) * self.region.extents
 
     def _flattening(self) -> Array:
         """The share of the least rise that the quartic term takes back."""

@@ -52,7 +52,8 @@ def _wait_for(file: BinaryIO) -> None:
 
         while True:
             try:
-                return msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
+                msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
+                break
             except OSError as error:
                 if error.errno != errno.EDEADLOCK:  # it gives up after ten seconds
                     raise
