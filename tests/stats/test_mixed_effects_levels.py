@@ -123,6 +123,9 @@ def test_simulations_share_effects_within_subjects_and_occasions():
     rows = {"id": 0, "visit": np.array(list("AABB")), "t": np.array([0, 2, 0, 2.0]), "treated": 0}
     _, expected = nested_moments(fit.estimates().estimate.to_numpy(), rows)
     assert np.cov(fit.simulate(rows, 40_000, seed=0)) == pytest.approx(expected, rel=0.04)
+    one_visit = fit.simulate(rows | {"visit": "A"}, 5, seed=0)
+    del rows["visit"]
+    assert fit.simulate(rows, 5, seed=0).equals(one_visit)
 
 
 def test_a_parameter_may_vary_by_occasion_alone_and_by_two_columns():

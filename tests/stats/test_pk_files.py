@@ -85,7 +85,7 @@ def test_every_layout_gives_the_clean_table(read, separator, end, titles, commen
         (TEXT.lower(), {"names": HEADER.split(",")}),
         (TEXT.replace("TIME,AMT,DV", "h,mg,Y"), {"roles": {"time": "h", "AMT": "mg", "DV": "y"}}),
         (TEXT.replace("ID,TIME", "who,TIME"), {"roles": {"ID": "who"}}),
-        (TEXT.replace("\n", ",9\n").replace("WT,9", "WT,DATE=DROP"), {}),
+        (TEXT.replace("\n", ",9\n").replace("WT,9", "WT,SITE=DROP"), {}),
         ("C," + "\n.,".join([HEADER, *ROWS]) + "\nC,9,0,1,.,70\nC wrong label,9,1,.,2,70", {}),
         (TEXT.replace(",", ";").replace(".5", ",5").replace(".25", ",25"), {}),
         (TEXT.encode("utf-16"), {"encoding": "utf-16"}),
@@ -287,3 +287,56 @@ def test_an_infusion_may_be_given_by_its_duration(read, name):
         assert pk.simulate(pk.Compartments(1), values, table)[1] == pytest.approx(expected)
         halved = pk.simulate(pk.Compartments(1), values | {"F": 0.5}, table)
         assert halved[1] == pytest.approx(expected / 2)
+
+
+@pytest.mark.parametrize(
+    ("heading", "dates", "times"),
+    [
+        ("DATE=DROP", ["1", "2", "2"], ["8", "7.5", "23"]),
+        ("DATE", ["12/31/99", "1/1/00", "1/1/00"], ["8:00", "7:30", "23:00:00"]),
+        ("DROP=DAT1", ["29.2.2024", "1.3.2024", "1.3.2024"], ["08:00", "7.5", "23:00"]),
+        ("dat2", ["2023-02-28", "2023-03-01", "2023-03-01"], ["8:00", "7:30", "23:00"]),
+        ("DAT3=SKIP", ["30/4", "1/5", "1/5"], ["8", "7.5", "23"]),
+    ],
+)
+def test_dates_and_times_of_day_become_elapsed_hours(read, heading, dates, times):
+    rows = zip("111", dates, times, ["100,.", "100,.", ".,2"], strict=True)
+    later = f"2,{dates[1]},{times[2]},50,."
+    events = read("\n".join([f"ID,{heading},TIME,AMT,DV", *map(",".join, rows), later]))
+    assert events.columns.tolist() == ["ID", "TIME", "AMT", "DV"]
+    assert events["ID"].tolist() == list("1112")
+    assert events["TIME"].tolist() == [0, 23.5, 39, 0]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("1,1/2/20,30,.,1", "TIME is '30' in row 1, which is no time of day"),
+        ("1,13/2/20,8,.,1", "DATE is '13/2/20' in row 1, .* in the order m/d/y"),
+        ("1,.,8,.,1", "DATE is '.' in row 1"),
+    ],
+)
+def test_faulty_dates_are_named(read, row, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(f"ID,DATE=DROP,TIME,AMT,DV\n1,1/1/20,8,100,.\n{row}")
+
+
+def test_dates_beside_times_that_may_be_elapsed_are_left_to_the_user(read):
+    events = read("ID,DATE,TIME,AMT,DV\n1,1,8,100,.\n1,1,9,.,3\n1,2,8,100,.\n1,2,9,.,4")
+    assert events["ID"].tolist() == list("1111")
+    with pytest.raises(ValueError, match="DATE is not supported"):
+        pk.simulate(pk.Compartments(1), {"CL": 1, "V": 30}, events)
+
+
+def test_an_observation_of_a_state_that_the_output_does_not_read_is_refused():
+    model = pk.ODE(
+        lambda parent, metabolite, k: (-k * parent, k * parent),
+        ["parent", "metabolite"],
+        output=lambda parent: parent,
+    )
+    events = {"TIME": [0, 1], "AMT": [100, 0]}
+    for compartment in (0, 1, 3):
+        predicted = pk.simulate(model, {"k": 1}, events | {"CMT": [1, compartment]})
+        assert predicted[1] == pytest.approx(100 / np.e)
+    with pytest.raises(ValueError, match=r"CMT is 2 in row 1, .*does not read that state"):
+        pk.simulate(model, {"k": 1}, events | {"CMT": [1, 2]})

@@ -117,7 +117,8 @@ def numbers(column: pd.Series, words: Mapping[str, int] | None = None) -> Array:
         for word, number in (words or {}).items():
             values[(cells == word).to_numpy()] = number
         unread &= np.isnan(values)
-        clock, comma = (unread & cells.str.contains(mark).to_numpy() for mark in ":,")
+        clock, comma, limit = (unread & cells.str.contains(mark).to_numpy() for mark in ":,<")
+        refuse(limit, column, "which is not a number: give the limit, and mark it in a column CENS")
         refuse(clock, column, "but clock times are not supported: use elapsed time")
         refuse(comma, column, "which has a comma: use a decimal point, and no grouping")
         choices = f" or one of {', '.join(words).lower()}" if words else ""

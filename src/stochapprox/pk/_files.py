@@ -3,7 +3,7 @@
 import csv
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 
 from stochapprox._tables import cells, roles
 from stochapprox._tables.labels import coded
+from stochapprox.pk._clock import DATE_ORDERS, elapsed_hours
 from stochapprox.pk._order import starts_again
 
 _ROLES = (
@@ -33,6 +34,8 @@ def read_events(
 
     Cells may be parted by commas, tabs, semicolons or spaces, and "." is missing. Titles, comments
     and repeated headers are skipped. A column headed `CONC=DV` appears under both names.
+    `DATE=DROP`, or a DATE beside times such as 8:30, turns TIME into hours from each subject's
+    first record.
 
     ID is text, as it is written. Where a later block of rows uses an ID again, with its own doses
     and its clock started again, it is another subject, as in NONMEM: "7 (2)" follows "7".
@@ -91,12 +94,36 @@ def _events(
     frame = frame[~roles.comments(frame, subjects)].reset_index(drop=True)
     labels = {subjects, given.get("ID")}
     decimal_comma = separator != "," and _has_decimal_commas(frame)
-    for name in frame.columns:
+    if subjects is not None:
+        frame = _with_elapsed_time(frame, header, subjects)
+    for name in frame.select_dtypes(exclude=float).columns:
         column = frame[name].mask(frame[name].isin(cells.BLANK))
         frame[name] = column if name in labels else _typed(column, decimal_comma)
-    if subjects is not None:
+    if subjects is not None and _dates(frame) is None:  # by dates, a clock starts again daily
         frame[subjects] = _distinct_subjects(frame, frame[subjects])
     return frame
+
+
+def _dates(frame: pd.DataFrame) -> pd.Series | None:
+    columns = (cells.find(frame, name) for name in DATE_ORDERS)
+    return next(
+        (each for each in columns if each is not None and not cells.blanks(each).all()), None
+    )
+
+
+def _with_elapsed_time(frame: pd.DataFrame, header: list[str], subjects: Hashable) -> pd.DataFrame:
+    """`DATE=DROP`, or a time such as 8:30, says that TIME is the time of day.
+
+    Otherwise it may be elapsed already, so the dates stay, and a fit refuses them.
+    """
+    dates, times = _dates(frame), cells.find(frame, "TIME")
+    if dates is None or times is None:
+        return frame
+    is_dropped = dates.name not in [heading.lstrip("#") for heading in header]
+    if not (is_dropped or times.str.contains(":").any()):
+        return frame
+    hours = elapsed_hours(dates, times, frame[subjects])
+    return frame.assign(**{str(times.name): hours}).drop(columns=dates.name)
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -166,8 +193,8 @@ def _named(rows: list[list[str]], header: list[str]) -> pd.DataFrame:
     table, columns = pd.DataFrame(rows, dtype=str), {}
     for position, heading in enumerate(header):
         synonyms = [name.strip() for name in heading.lstrip("#").split("=")]
-        if any(name.upper() in _DROPPED for name in synonyms):
-            continue
+        if any(name.upper() in _DROPPED for name in synonyms):  # but a date still counts
+            synonyms = [name for name in synonyms if name.upper() in DATE_ORDERS]
         for name in filter(None, synonyms):
             if name in columns:
                 raise ValueError(f"two columns are named {name!r}")

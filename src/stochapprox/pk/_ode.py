@@ -117,6 +117,15 @@ class ODE(DosingModel):
         return f"ODE(states={list(self._compartments)}, parameters={list(self._own)}, {digest})"
 
     def _adapt(self, events: EventTable) -> None:
+        if not self._outputs:  # otherwise CMT may tell them apart
+            read = argument_names("output", named_outputs(self._definition[2])[1][0])
+            others = [n for n, state in enumerate(self._compartments, 1) if state not in read]
+            events.refuse(
+                np.isin(events.observed_compartment, others),
+                "CMT",
+                "an observation, but the model's one output does not read that state. Give it the "
+                "right output, or a mapping of several, or set CMT to 0 in the observations",
+            )
         adds = optional_numbers(events.frame, "SS") == 2
         if adds.any() and not self._equations.superpose():
             events.refuse(

@@ -64,6 +64,7 @@ def estimate(
 
         progress.set_description("Newton's method", refresh=False)
         runs = [_finished(each, max_iterations, progress.update) for each in runs]
+        runs = [each._replace(flipped=_is_flipped(each.newton.sampler, start)) for each in runs]
         run = max(
             runs, key=lambda each: each.newton.latest.log_likelihood - _DECISIVE * each.flipped
         )
@@ -127,9 +128,7 @@ def _approaches(
         vector, seen = starting_point(own, effects, start)
         saem = Saem(PosteriorSampler(own, vector, rng), seen, note_iteration)
         saem.run(rng)
-        reached = structure.natural(structure.reported(own.stored(saem.sampler.vector)))
-        values = dict(zip(structure.links, reached, strict=False))
-        flipped = bool(model._mirror_image(values)) and model._side(values) != model._side(start)
+        values, flipped = _typical_values(saem.sampler), _is_flipped(saem.sampler, start)
         merit = float(np.mean(saem.log_likelihoods[-3:]))
         return _Attempt(Newton(saem.sampler, saem.seen), history, merit, flipped), values
 
@@ -145,6 +144,17 @@ def _approaches(
     worse, better = sorted(runs, key=lambda run: run.log_likelihood - _DECISIVE * run.flipped)
     # One subject at a false peak can cost more than the margin, and only the finish frees it.
     return [worse, better] if better.flipped and not worse.flipped else [better]
+
+
+def _typical_values(sampler: PosteriorSampler) -> dict[str, float]:
+    structure = sampler.population.structure
+    reached = structure.natural(structure.reported(sampler.population.stored(sampler.vector)))
+    return dict(zip(structure.links, reached, strict=False))
+
+
+def _is_flipped(sampler: PosteriorSampler, start: dict[str, float]) -> bool:
+    model, values = sampler.population.study.model, _typical_values(sampler)
+    return bool(model._mirror_image(values)) and model._side(values) != model._side(start)
 
 
 def _finished(run: _Attempt, max_iterations: int, tick: Callable[[], object]) -> _Attempt:

@@ -148,7 +148,7 @@ class Predictions:
 
         A response is NaN where the model is undefined for the subject drawn.
         """
-        population = self._on_all_rows(data)
+        population = self._on_all_rows(self._with_occasions(data))
         population.study.read_trials(population.outcomes)
         simulated = self._simulated(population, studies, np.random.default_rng(seed))
         table = population.study.table
