@@ -185,6 +185,15 @@ _ALL = [
         0.001,
         **_TABLES,
     ),
+    Task(
+        "LoRA",
+        60,
+        16,
+        partial(networks.Pretrained, _MINI_LM, lora_rank=8),
+        partial(data.verses, _MINI_LM),
+        384,
+        0.004,
+    ),
     _language("transformer 128", 128, "source", 200, 16, **_ASIDE),
     Task("ViT", 300, 48, partial(VisionTransformer, 1, 28), data.clothes, 2048, 0.002, **_ASIDE),
     Task(
@@ -207,16 +216,6 @@ _ALL = [
         20_000,
         0.008,
         **_SQUARED,
-        **_ASIDE,
-    ),
-    Task(
-        "LoRA",
-        60,
-        16,
-        partial(networks.Pretrained, _MINI_LM, lora_rank=8),
-        partial(data.verses, _MINI_LM),
-        384,
-        0.004,
         **_ASIDE,
     ),
     # 20 tokens for each of its 0.98M parameters.

@@ -5,6 +5,7 @@ import gc
 import math
 import pickle
 import weakref
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -177,6 +178,25 @@ def test_trains_weights_that_are_in_small_units():
         return AutoBCOS(model)
 
     assert teacher_and_student(build=in_small_units)[0] < 2 * teacher_and_student()[0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "width"),
+    [
+        ([256, 4, 256], 256),  # LoRA's factors, at any rank
+        ([256, 16, 256], 256),
+        ([256, 32, 256], 32),  # an MLP's blocks
+        ([256, 4, 4], 4),  # a network that only narrows, or only widens
+        ([4, 4, 256], 4),
+    ],
+)
+def test_a_low_rank_adapter_has_the_rate_of_its_layer_s_width(sizes, width):
+    xs = [nn.Parameter(torch.ones(outputs, inputs)) for inputs, outputs in pairwise(sizes)]
+    optimizer = AutoBCOS([{"params": xs, "direction": "whitened", "layout": "out in"}])
+    for x in xs:
+        x.grad = torch.zeros_like(x)
+    optimizer.step()
+    assert found(optimizer) == pytest.approx(1 / (8 * math.sqrt(width) * 128))
 
 
 DISTURBANCES = {

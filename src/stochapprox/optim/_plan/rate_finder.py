@@ -106,7 +106,7 @@ def _suits_triton(groups: list[Group]) -> bool:
 def _first_estimate(groups: list[Group]) -> RateEstimate:
     """From the hidden matrices that train, or if there are none, from the other matrices.
 
-    The width is their shorter side. It and the rows' length are geometric means over all elements.
+    The width and the rows' length are geometric means over all elements.
     """
     rules = {
         param: rule
@@ -118,7 +118,9 @@ def _first_estimate(groups: list[Group]) -> RateEstimate:
     hidden = {param: rule for param, rule in rules.items() if is_hidden(rule)}
     sizes = {param: rule.layout.sizes(param.shape) for param, rule in (hidden or rules).items()}
     total = max(sum(map(Tensor.numel, sizes)), 1)
-    width = math.exp(sum(x.numel() * math.log(min(sizes[x][1:])) for x in sizes) / total)
+    widths = automatic_rate.widths([(outputs, inputs) for _, outputs, inputs in sizes.values()])
+    by_param = zip(sizes, widths, strict=True)
+    width = math.exp(sum(x.numel() * math.log(own) for x, own in by_param) / total)
     device = home(param for group in groups for param in group["params"])
     logarithms, elements = torch.zeros(2, dtype=torch.float32, device=device)
     for param in hidden:

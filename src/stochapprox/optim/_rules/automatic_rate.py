@@ -44,6 +44,7 @@ SAMPLE_ROWS = 3
 _USUAL_SPECTRAL_STEP = 1 / 8  # a whitened step of length α has a spectral norm of about α·√width
 _SHORTEST_USUAL_ROW = 0.2  # PyTorch's rows start at 0.58, and GPT-2's at 0.02·√inputs
 _FIRST_SHARE = 1 / 128
+_MOST_EXPANSION = 8  # of an MLP's block: Gemma's
 
 
 class RateEstimate(NamedTuple):
@@ -96,6 +97,17 @@ class Look(NamedTuple):
     rates: Tensor  # α, with the sign of descent
     gains: Tensor
     stands_for: Tensor  # so many coordinates
+
+
+def widths(shapes: list[tuple[int, int]]) -> list[int]:
+    """Each matrix's shorter side, or for a factor of a low-rank product, its longer one.
+
+    LoRA's two factors step a layer of the model's full width, however low their rank. A rank is
+    a size that one matrix narrows to, and another widens from, by more than an MLP's blocks do.
+    """
+    ranks = {outputs for outputs, inputs in shapes if inputs > _MOST_EXPANSION * outputs}
+    ranks &= {inputs for outputs, inputs in shapes if outputs > _MOST_EXPANSION * inputs}
+    return [max(shape) if min(shape) in ranks else min(shape) for shape in shapes]
 
 
 def first_estimate(width: float, row_length: Tensor) -> RateEstimate:
