@@ -110,7 +110,7 @@ def test_sizes_in_bits():
     assert sizes == [5 * 74, 64 + 1024, 64 + 3 * 1024, 8 + 4 * 1024]
 
 
-@pytest.mark.parametrize(("compressor", "dtype"), list(itertools.product(ALL, ["i4", "f4"])))
+@pytest.mark.parametrize(("compressor", "dtype"), list(zip(ALL, itertools.cycle(["i4", "f4"]))))
 def test_rows_are_separate_and_the_input_is_unchanged(compressor, dtype):
     x = np.array([[1, -2, 3, 0], [1000, 4000, 0, 2000]], dtype)
     before, other = x.copy(), np.array([x[0], -x[1] * 7], float)

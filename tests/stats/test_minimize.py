@@ -299,6 +299,7 @@ def test_bad_arguments_are_named(arguments, message):
     [
         ("the squared miss of a logistic response, 8000 evaluations", 400, 161),
         ("the same, 2000 evaluations", 200, 50),
+        ("30 to 1", 400, 60),
     ],
 )
 def test_a_lopsided_minimum_is_covered_and_its_plateau_never_converges(name, runs, least_converged):

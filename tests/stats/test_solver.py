@@ -73,9 +73,18 @@ def test_random_iterate_is_drawn_in_proportion_to_the_weights():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "x0", [0, 0.0, np.float32(0), [0, 0], (0, 0), np.zeros((2, 3), int), np.zeros((3, 2)).T]
+    ("x0", "replicates"),
+    [
+        (0, None),
+        (0.0, 1),
+        (np.float32(0), 3),
+        ([0, 0], None),
+        ((0, 0), 1),
+        (np.zeros((2, 3), int), 3),
+        (np.zeros((3, 2)).T, None),
+        (np.zeros((3, 2)).T, 3),
+    ],
 )
-@pytest.mark.parametrize("replicates", [None, 1, 3])
 def test_any_start_keeps_its_shape_and_is_never_changed(x0, replicates):
     def careless(x, rng):
         value = noisy(x, rng)

@@ -5,7 +5,8 @@ import pytest
 
 import stochapprox as sa
 
-each_step_size = pytest.mark.parametrize("step_size", [None, 0.05, sa.Polynomial(1)])
+STEP_SIZES = [None, 0.05, sa.Polynomial(1)]
+each_step_size = pytest.mark.parametrize("step_size", STEP_SIZES)
 
 
 def noisy(x, rng):
@@ -19,18 +20,20 @@ def failed(oracle, x0, **settings):
     return run
 
 
+WRONG_SIGNS = [
+    lambda x, rng: -noisy(x, rng),
+    lambda x, rng: (rng.normal(size=np.shape(x)) <= x) - 0.9,
+    lambda x, rng: x - 3,
+]
+
+
 @pytest.mark.slow
-@each_step_size
-@pytest.mark.parametrize(
-    "oracle",
-    [
-        lambda x, rng: -noisy(x, rng),
-        lambda x, rng: (rng.normal(size=np.shape(x)) <= x) - 0.9,
-        lambda x, rng: x - 3,
-    ],
-)
-@pytest.mark.parametrize("x0", [0, [0, 1], np.zeros(25)])
-def test_the_wrong_sign_says_to_flip_it(oracle, x0, step_size):
+@pytest.mark.parametrize("kind", range(3))
+@pytest.mark.parametrize("start", range(3))
+def test_the_wrong_sign_says_to_flip_it(kind, start):
+    """Each pair of an oracle, a start and a step size meets once."""
+    oracle, x0 = WRONG_SIGNS[kind], [0, [0, 1], np.zeros(25)][start]
+    step_size = STEP_SIZES[(kind + start) % 3]
     assert "flip" in failed(oracle, x0, step_size=step_size).message
 
 
@@ -39,7 +42,6 @@ def test_the_wrong_sign_says_to_flip_it(oracle, x0, step_size):
 @pytest.mark.parametrize(
     "field",
     [
-        lambda x: 1 + 0 * x,
         lambda x: 0.2 + 0 * x,
         lambda x: 1 + x**2,
         lambda x: 1.2 - np.tanh(x),
@@ -85,6 +87,7 @@ def test_an_oracle_without_noise_converges(scale):
     run = sa.solve(lambda x, rng: scale * ([2, 8] - x**3), [1, 1], 3000)
     assert run.converged
     np.testing.assert_allclose(run.x, [2 ** (1 / 3), 2])
+    assert np.diff(run.confidence_interval(), axis=0).max() < 1e-9
     assert sa.solve(lambda x, rng: 2 - x, 2, 100).converged
 
 

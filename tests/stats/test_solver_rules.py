@@ -187,6 +187,14 @@ def test_spider_worked_example():
     assert (1, 0.8, 0.62, 0.494) in paths
 
 
+def test_spiders_vanishing_noise_leaves_a_narrow_interval():
+    data = np.random.default_rng(0).lognormal(size=2000)
+    oracle = sa.Spider(lambda x, rows: np.tanh(data[rows] - x[:, None]).mean(axis=-1), len(data))
+    run = sa.solve(oracle, 0, 300, replicates=50, seed=0)
+    assert run.converged.any()
+    assert np.diff(run.confidence_interval(), axis=0)[0, run.converged].max() < 0.1
+
+
 @pytest.mark.parametrize("replicates", [None, 3000])
 def test_finite_sums_count_what_they_evaluate(replicates):
     data, seen = np.arange(50.0), []

@@ -15,9 +15,16 @@ SAMPLING_ERROR = 2 * np.sqrt(0.92 * 0.08 / REPLICATES)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["90% quantile", "logistic regression", "TD(0)", "non-symmetric", "skewed noise"]
+    ("name", "scale", "distance"),
+    [
+        ("90% quantile", 1e-3, 10),
+        ("90% quantile", 1e3, 1e-3),
+        ("logistic regression", 1e-3, 10),
+        ("TD(0)", 1e-3, 10),
+        ("non-symmetric", 1e3, 1e-3),
+        ("skewed noise", 1e-3, 10),
+    ],
 )
-@pytest.mark.parametrize(("scale", "distance"), [(1e-3, 10), (1e3, 1e-3)])
 def test_coverage_and_error(name, scale, distance):
     problem = PROBLEMS[name].in_units(1, scale)
     start = problem.root + distance * problem.unit

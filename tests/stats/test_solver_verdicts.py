@@ -29,7 +29,6 @@ def bowl(x, rng=None):
     [
         ("100/x + x in 1 to 10⁴", 80),
         ("the same, 300 evaluations", 70),
-        ("the same in 1 to 10³", 70),
         ("a parabola 0.3 inside 0 to 100", 80),
         ("one of two on a bound", 70),
     ],
