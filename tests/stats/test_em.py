@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import stochapprox as sa
+from stochapprox._solver.finite_sums import TERMS_AT_A_TIME
 from stochapprox.em import ExactEM, MiniBatchEM, SpiderEM
 
 pytestmark = pytest.mark.filterwarnings("ignore::stochapprox.ConvergenceWarning")
@@ -55,6 +56,54 @@ def test_the_exact_oracle_is_em(data):
     run = sa.solve(ExactEM(e_step, m_step, data), START, 5)
     assert_allclose(run.x, plain_em(5))
     assert run.evaluations == 5000
+
+
+def test_the_exact_oracle_weights_a_short_last_slice_by_its_rows():
+    rows = np.arange(TERMS_AT_A_TIME + 10.0)
+    oracle = ExactEM(lambda _, batch: batch.mean(), float, rows)
+    assert sa.solve(oracle, 0, 1).x == pytest.approx(rows.mean())
+
+
+def recorded(kind, steps, **settings):
+    """The run's end, and the batch of each call of the E-step."""
+    batches = []
+    oracle = kind(
+        lambda p, rows: batches.append(rows) or e_step(p, rows), m_step, COUNTS, **settings
+    )
+    return sa.solve(oracle, START, steps, seed=0).x, batches
+
+
+def field(statistics, batch):
+    return np.array(e_step(m_step(statistics), batch)) - statistics
+
+
+def test_mini_batches_follow_their_formula():
+    x, batches = recorded(MiniBatchEM, 5)
+    assert [len(batch) for batch in batches] == [32] * 5
+    s = np.array(START)
+    for k, batch in enumerate(batches, 1):
+        s = s + (k + 1) ** -0.6 * field(s, batch)
+    assert_allclose(x, s, rtol=1e-12)
+
+
+def test_spider_follows_its_formula():
+    x, batches = recorded(SpiderEM, 5, batch_size=40, refresh_every=3, valid=positive)
+    assert [len(batch) for batch in batches] == [1000, 40, 40, 40, 40, 1000, 40, 40]
+    s = previous = np.array(START)
+    for batch in (None, batches[1], batches[3], None, batches[6]):
+        if batch is None:
+            estimate = field(s, COUNTS)
+        else:
+            estimate = estimate + field(s, batch) - field(previous, batch)
+        previous, s = s, s + 0.3 * estimate
+    assert_allclose(x, s, rtol=1e-12)
+
+
+def test_spider_drops_an_invalid_step_and_halves_the_one_after_its_full_pass():
+    """h(s) = 8 − s. From 4, the step to 6 is dropped, and then halved to 5."""
+    oracle = SpiderEM(lambda *_: 8.0, float, np.zeros(100), 1, 50, valid=lambda s: s < 5.5)
+    runs = [sa.solve(oracle, 0, steps, step_size=0.5, seed=0) for steps in (1, 2, 3)]
+    assert [(run.x, run.evaluations) for run in runs] == [(4, 100), (4, 102), (5, 202)]
 
 
 def test_each_oracle_reaches_ems_answer():

@@ -34,7 +34,7 @@ def error_of_one_e_step(oracle, replicates):
     return x.mean() - (Y - 1) / 2, x.var()
 
 
-@pytest.mark.parametrize("draws", [1, 16, 256])
+@pytest.mark.parametrize("draws", [1, 3, 256])
 def test_exact_draws_have_no_bias_and_a_variance_of_one_over_the_draws(draws):
     bias, variance = error_of_one_e_step(exact(draws), 4000)
     assert abs(bias) < 4 * (variance / 4000) ** 0.5
