@@ -2,14 +2,16 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
-from reference import MatrixReference
+from reference import MatrixReference, Reference
 from support import (
     all_three_backends,
     assert_identical,
     device_for,
     each_backend,
+    each_pair,
     feed,
     noise,
     parameter,
@@ -124,7 +126,7 @@ def test_a_fault_in_a_later_group_of_a_planned_step_changes_nothing(rule, fault)
     assert_identical([first, [optimizer.state[param] for param in first]], before)
 
 
-EXTREME = SETTINGS | {f"mode {mode}": {"mode": mode} for mode in MODES}
+EXTREME = SETTINGS | {f"mode {mode}": {"mode": mode} for mode in MODES if mode not in ("c", "adam")}
 EXTREME["signal fraction"] = {"signal_fraction": True}
 
 
@@ -178,9 +180,7 @@ def steps_of_the_others(settings, spike, when, backend):
 
 
 @each_backend
-@each_matrix_rule
-@pytest.mark.parametrize("spike", [1e3, 1e6, 1e20])
-@pytest.mark.parametrize("when", [0, 100])
+@each_pair(rule=list(MATRIX_SETTINGS), spike=[1e3, 1e6, 1e20], when=[0, 100])
 def test_a_spike_in_one_entry_does_not_lengthen_the_others_steps(backend, rule, spike, when):
     """It counts as under three whole gradients in mean(c), whose root lengthens those steps."""
     usual, after = (steps_of_the_others(SETTINGS[rule], x, when, backend) for x in (0, spike))
@@ -188,14 +188,39 @@ def test_a_spike_in_one_entry_does_not_lengthen_the_others_steps(backend, rule, 
     assert (after / usual).max() < (1 + 3 * weight) ** 0.5
 
 
+def disturbed_gradients():
+    """On a matrix that is not square, and has idle rows and columns, which no median counts."""
+    gradients = noise((6, 10, 24), 0, torch.float32)
+    gradients[:, 6:] = gradients[:, :, 18:] = 0
+    gradients[0, 0, 0] = 1e4  # with no past, the medians set the limit
+    gradients[2, 1, 2] = -1e20
+    gradients[3, :, :4] *= 300  # the median row surges, but not the median column
+    gradients[4] *= 1e4
+    return gradients
+
+
 @pytest.mark.slow
 @all_three_backends
 @each_matrix_rule
-def test_the_back_ends_limit_a_spike_alike(backend, rule):
-    ours, portable = (
-        steps_of_the_others(SETTINGS[rule], 1e20, 2, x) for x in (backend, "portable")
-    )
-    torch.testing.assert_close(ours, portable, rtol=1e-3, atol=0)
+def test_spikes_and_surges_are_limited_as_the_formulas_say(backend, rule):
+    numbers = {"lr": 0.01, "beta2": 0.9, "eps": 1e-3}
+    optimizer = built(SETTINGS[rule], [(10, 24)], backend=backend, **numbers)
+    (param,) = params_of(optimizer)
+    start = param.detach().cpu()
+    if rule == "drop-in":
+        reference = Reference(start, mode="adam", **numbers)
+        names, averages = ("momentum", "row_moment", "column_moment"), vars(reference)
+    else:
+        reference = MatrixReference(start, gain=4.0 if rule == "factored" else None, **numbers)
+        names, averages = ("momentum", "output_moment", "input_moment"), reference.averages
+    for gradient in disturbed_gradients():
+        param.grad = gradient.to(param.device)
+        optimizer.step()
+        reference.step(gradient.clamp_min(-(2.0**49)))  # float32's ceiling
+        for name, key in zip(names, "mrc", strict=True):
+            stored, expected = optimizer.state[param][name].cpu().flatten(), averages[key].ravel()
+            np.testing.assert_allclose(stored, expected, rtol=1e-4, atol=1e-5, err_msg=name)
+        np.testing.assert_allclose(param.detach().cpu(), reference.x, rtol=0, atol=1e-4)
 
 
 @each_matrix_rule

@@ -63,6 +63,14 @@ def test_tensors_that_span_many_tiles(mode, backend, block):
     check_against_reference(shapes, torch.float32, backend, 3, lr=0.05, mode=mode, block=block)
 
 
+@pytest.mark.parametrize(
+    "settings", [{"mode": "m"}, {"mode": "m", "block": "row"}, {"mode": "adam"}]
+)
+def test_every_length_of_a_last_partial_vector(settings):
+    shapes = [shape for length in range(1, 34) for shape in [(length,), (2, length)]]
+    check_against_reference(shapes, torch.float32, "cpu", 2, lr=0.05, **settings)
+
+
 @each_backend
 def test_block_longer_than_any_tensor(backend):
     gradients = noise((3, 5), 0)

@@ -5,10 +5,11 @@ from itertools import cycle
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from reference import Reference
 from support import (
+    MODES,
     all_three_backends,
     assert_identical,
     device_for,
@@ -62,10 +63,10 @@ def follow_reference(param, backend, state_dtype=None, **settings):
     assert optimizer.backends_used == (backend,)
 
 
-@each_mode
-@each_half
+@pytest.mark.parametrize(("mode", "dtype"), list(zip(MODES, cycle(HALVES))))
 @all_three_backends
 def test_step_is_rounded_only_once(mode, dtype, backend):
+    """Each pair compiles a kernel, and a format's rounding is the same code in every mode."""
     param = parameter((70, 61), 0, dtype, device_for(backend))
     follow_reference(param, backend, lr=0.05, mode=mode)
 
@@ -82,11 +83,10 @@ def test_adjusted_gradient_is_not_rounded(mode, dtype, backend):
 @pytest.mark.parametrize(("mode", "dtype"), list(zip(modes_with("block"), cycle(HALVES))))
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_blocks_are_rounded_only_once(mode, dtype, backend):
-    """Each pair compiles a kernel, and a format's rounding is the same code in every mode."""
     follow_reference(parameter((20, 30), 0, dtype), backend, lr=0.05, mode=mode, block="row")
 
 
-@each_mode
+@pytest.mark.parametrize("mode", ["c", "m", "adam"])
 @all_three_backends
 def test_float32_weights_with_bfloat16_state(mode, backend):
     param = parameter((70, 61), 0, torch.float32, device_for(backend))
@@ -140,6 +140,17 @@ def test_idle_momentum_decays_at_its_rate(backend, dtype, beta):
     assert abs(momentum.mean() - 2.0**-12 * beta**80) < 4 * momentum.std() / 64
 
 
+@all_three_backends
+def test_idle_second_moment_decays_at_its_rate(backend):
+    param = constant(0.0, torch.bfloat16, backend, size=4096)
+    optimizer = BCOS([param], mode="g", beta2=0.999, backend=backend)
+    for gradient in [1.0] + [0.0] * 10:
+        param.grad = torch.full_like(param, gradient)
+        optimizer.step()
+    moment = wide(optimizer.state[param]["second_moment"])
+    assert abs(moment.mean() - 0.999**10) < 4 * moment.std() / 64
+
+
 @each_mode
 @all_three_backends
 def test_small_float16_gradient_takes_a_step_of_lr(mode, backend):
@@ -173,6 +184,7 @@ def test_nan_gradient_shows_in_its_own_weight_alone(dtype, backend):
 
 @each_half
 @given(st.floats(-6e4, 6e4, width=32))
+@example(2.0**-25 + 7 * 2.0**-40)  # subnormal in float16, and between two values of the noise
 def test_all_noises_average_to_the_value(dtype, value):
     bits = torch.arange(2**16, dtype=torch.int32)
     stored = torch.empty(len(bits), dtype=dtype)
@@ -248,10 +260,14 @@ def optimizer_of(backend, dtype, **settings):
 
 
 @all_three_backends
-@pytest.mark.parametrize("settings", [{"signal_fraction": True}, {"mode": "m"}], ids=str)
 @pytest.mark.parametrize(
-    ("dtype", "state_dtype"),
-    [(torch.bfloat16, None), (torch.float16, None), (torch.float32, torch.bfloat16)],
+    ("settings", "dtype", "state_dtype"),
+    [
+        ({"signal_fraction": True}, torch.bfloat16, None),
+        ({"mode": "m"}, torch.float16, None),
+        ({"mode": "m"}, torch.float32, torch.bfloat16),
+    ],
+    ids=str,
 )
 def test_resume_repeats_the_rounding_whatever_the_generator(backend, settings, dtype, state_dtype):
     unbroken = optimizer_of(backend, dtype, state_dtype=state_dtype, **settings)

@@ -13,6 +13,7 @@ import pytest
 import torch
 from reference import Reference, minimax
 from support import (
+    MODES,
     TRITON_DEVICE,
     assert_follows,
     assert_identical,
@@ -20,7 +21,6 @@ from support import (
     each_mode,
     feed,
     model_loss,
-    modes_with,
     needs_triton,
     noise,
     parameter,
@@ -35,6 +35,7 @@ from stochapprox.optim import BCOS, DropInBCOS
 from stochapprox.optim._formats.floats import Floats
 from stochapprox.optim._kernels import backends
 from stochapprox.optim._kernels.scratch import Scratch
+from stochapprox.optim._kernels.spec import SIGNAL_COUNT
 from stochapprox.optim._plan import trial
 from stochapprox.optim._rules import orthogonalise
 from stochapprox.optim._rules.orthogonalise import MINIMAX
@@ -49,15 +50,14 @@ def on_triton(shapes=SHAPES, dtype=torch.float32, **settings):
     return BCOS(params, **{"lr": 0.05, "backend": "triton"} | settings)
 
 
-@each_mode
+ADJUSTED = {"decoupled_weight_decay": False, "maximize": True, "beta": 0.5, "beta2": 0.7, "eps": 0}
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("mode", "settings"),
     [
-        {},
-        pytest.param(
-            {"decoupled_weight_decay": False, "maximize": True, "beta": 0.5, "eps": 0.0},
-            marks=pytest.mark.slow,
-        ),
+        *((mode, {}) for mode in MODES),
+        *(pytest.param(mode, ADJUSTED, marks=pytest.mark.slow) for mode in ("g", "c", "adam")),
     ],
     ids=str,
 )
@@ -66,11 +66,29 @@ def test_follows_the_formulas(mode, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", modes_with("signal_fraction"))
-def test_signal_fraction_follows_the_formulas(mode):
+def test_signal_fraction_follows_the_formulas():
+    """In mode "m". The test of views has mode "c"."""
     check_against_reference(
-        SHAPES, torch.float32, "triton", lr=0.05, mode=mode, signal_fraction=True
+        SHAPES, torch.float32, "triton", lr=0.05, mode="m", signal_fraction=True
     )
+
+
+def test_signal_fraction_starts_to_forget_after_a_hundred_steps():
+    optimizer = on_triton([(6,)], signal_fraction=True)
+    (param,) = params_of(optimizer)
+    reference = Reference(param.detach().cpu(), lr=0.05, signal_fraction=True)
+    for step in range(5):
+        param.grad = 3**step * noise((6,), step, torch.float32).to(TRITON_DEVICE)
+        optimizer.step()
+        reference.step(param.grad.cpu())
+        if step == 0:  # the interpreter is too slow to take them
+            optimizer.state[param]["signal"][SIGNAL_COUNT] = reference.t = 99
+    assert_follows(param, reference)
+
+
+@pytest.mark.slow
+def test_a_matrix_whose_moments_take_several_rounds():
+    check_against_reference([(2, 4100)], torch.float32, "triton", 2, lr=0.05, mode="adam")
 
 
 @each_mode
