@@ -130,6 +130,22 @@ def test_a_minimum_on_a_bound_converges(by_gradient):
     assert run.average[1] == pytest.approx(1, abs=0.1)
 
 
+def test_simultaneous_perturbation_converges_on_a_bound():
+    objective = Objective(lambda x: np.square(x - 1).sum(axis=-1), np.full(17, 3), 0.1)
+    bounds = [2] + [None] * 16, None
+    run = sa.minimize(objective, objective.start, 8000, bounds=bounds, replicates=10, seed=0)
+    assert run.converged.sum() >= 4
+    assert_array_equal(run.average[:, 0], 2)
+    assert_allclose(run.average[run.converged, 1:], 1, atol=0.02)
+
+
+def test_simultaneous_perturbation_damps_steps_that_only_follow_the_noise():
+    objective = Objective(lambda x: np.square(x - 1).sum(axis=-1), np.full(16, 2), 0.1)
+    run = sa.minimize(objective, objective.start, 5000, replicates=5, seed=0)
+    later = run.resume(7 * run.steps)
+    assert np.square(later.x - 1).mean() < np.square(run.x - 1).mean() / 2
+
+
 def test_with_a_gradient_it_is_solve():
     def gradient(x, rng):
         return x - 1 + rng.normal(size=2)
@@ -327,7 +343,7 @@ def one_kink(x, rng):
     ("objective", "size", "evaluations", "runs"),
     [
         (kink(3, 0, 0.3), 1, 500, 60),
-        (kink(3, 2, 0.3), 1, 1500, 40),
+        (kink(3, 2, 0.3), 1, 500, 60),
         (kink(10, 0, 0.03), 1, 500, 60),
         (kink(3, 0, 0.1), 2, 500, 40),
         (kink(1.5, 2, 0.3), 17, 8000, 20),

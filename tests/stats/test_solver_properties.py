@@ -6,8 +6,9 @@ import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy.stats import binom
+from scipy.stats import binom, t
 
+import stochapprox as sa
 from benchmarks.battery import outcome_of
 from benchmarks.random_problems import BOUNDS, NOISES, RandomProblem, run_on
 from stochapprox._solver.box import newton_in_box
@@ -34,6 +35,14 @@ def test_a_run_that_says_converged_is_covered(method, seed, noise, bound):
         assert result.converged >= RUNS / 2
     # Intervals that cover 92% of the time miss more often than this once in 1000 problems.
     assert result.converged - result.covered <= binom.isf(1e-3, result.converged, 0.08)
+
+
+def test_a_minimums_interval_grows_with_its_level_as_students_does():
+    run = sa.minimize(lambda x, rng: x**2 + 0.1 * rng.normal(), 1, 500, seed=0)
+    levels = np.array([0.5, 0.8, 0.99])
+    highs = [run.confidence_interval(level)[1] for level in levels]
+    _, quantiles = t.interval(levels, run._finding.degrees.item())
+    assert_allclose(np.diff(highs) / np.diff(quantiles), run._finding.spread.item())
 
 
 @given(seeds, st.integers(1, 5))

@@ -29,7 +29,16 @@ def path(values, x0, rule, step_size, **settings):
 @each_mode
 @pytest.mark.parametrize("block", ["coordinate", "row", "tensor", 5])
 def test_bcos_agrees_with_the_reference(mode, block):
-    x0, *gradients = np.random.default_rng(0).normal(size=(7, 3, 4))
+    check_against_the_reference(mode, block, (3, 4))
+
+
+@each_mode
+def test_bcos_agrees_with_the_reference_on_a_vector(mode):
+    check_against_the_reference(mode, "coordinate", (5,))
+
+
+def check_against_the_reference(mode, block, shape):
+    x0, *gradients = np.random.default_rng(0).normal(size=(7, *shape))
     settings = {"mode": mode, "block": block, "weight_decay": 0.1, "beta": 0.8, "eps": 0.01}
     reference = Reference(x0, 0.1, **settings)
     for x, gradient in zip(

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stochapprox as sa
+from benchmarks.battery_problems import CASES
 from benchmarks.noisy_problems import PROBLEMS, score
 
 pytestmark = pytest.mark.filterwarnings("ignore::stochapprox.ConvergenceWarning")
@@ -72,6 +73,18 @@ def test_other_rules_and_many_unknowns_tune_too(name, rule):
     coverage, error = score(problem, run)
     assert coverage.mean() >= 0.92
     assert error < 2
+
+
+@pytest.mark.parametrize("name", ["correlation 0.9", "correlation −0.7"])
+def test_noise_with_a_memory_leaves_the_gain_of_the_order_of_the_inverse_slope(name):
+    run = sa.solve(CASES[name].make_oracle(), [0], 4000, replicates=40, seed=0)
+    assert 0.1 < np.median(run._loop.tuner.gain) < 10
+
+
+def test_noise_that_feeds_on_the_error_does_not_throw_the_run_off():
+    case = CASES["least squares, 60 unknowns"]
+    run = sa.solve(case.make_oracle(), case.start, 3000, replicates=10, seed=0)
+    assert np.square(run.average - case.root).mean(axis=1).max() < 1  # which is the start's
 
 
 @pytest.mark.slow
