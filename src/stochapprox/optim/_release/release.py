@@ -212,7 +212,8 @@ class GradientRelease:
         if id(param) in self._arrived and self._accumulator is None:
             raise RuntimeError(
                 f"{_name(optimizer, index, param)} got a second gradient before optimizer.step(). "
-                "For micro-batches, use release_gradients(accumulate=True). Otherwise call step() "
+                "For micro-batches, use release_gradients(accumulate=True), or with AutoBCOS do "
+                "without the release. Otherwise call step() "
                 "after every backward(): a batch cannot be skipped, as its step is already taken. "
                 "Call optimizer.zero_grad() after a backward() that raised, checkpoint activations "
                 "with use_reentrant=False, and remove() an earlier optimizer's release"

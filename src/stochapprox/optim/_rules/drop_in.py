@@ -4,7 +4,8 @@
     v = β₂·rᵢ·cⱼ / mean(c) + (1 − β₂)·g²
     x ← (1 − αλ)·x − α·clip(n̂ / (√v̂ + ε), ±2),    n = β·m + (1 − β)·g
 
-r and c are those of the previous step, and hats are Adam's bias corrections. n is Nesterov's
+Hats are Adam's bias corrections. r and c are those of the previous step, which keeps the step to
+one pass. It is clipped because both can be far below an element's own g². n is Nesterov's
 momentum, which wins back what the coarser v loses at high learning rates.
 
 r and c do not remember one wild entry as AdamW's v does, so m must not either: what is kept of it
