@@ -131,7 +131,9 @@ def test_rounding_is_unbiased_and_uncorrelated():
     ids=str,
 )
 def test_a_step_is_exact_but_for_its_rounding(backend, dtype, settings):
-    params = [parameter(shape, 0, dtype, device_for(backend)) for shape in SHAPES]
+    # Triton's tiles have fewer rows than the CPU's, and its interpreter is slow.
+    shapes = [(66, 320), *SHAPES[1:]] if backend == "triton" else SHAPES
+    params = [parameter(shape, 0, dtype, device_for(backend)) for shape in shapes]
     optimizer = BCOS(params, lr=0.05, backend=backend, state_dtype="int8", **settings)
     references = [Reference(p.detach().cpu().double(), lr=0.05, **settings) for p in params]
     for step in range(3):

@@ -46,6 +46,19 @@ def test_saem_takes_ems_step_in_the_mean_and_the_spread():
     assert moved[1] == pytest.approx(np.sqrt(centres.var() + variance), abs=limit)
 
 
+def test_resampled_draws_have_the_posteriors_moments():
+    """From the first proposal, which is the prior."""
+    y, sampler = study(500)
+    variance = 1 / (1 + ROWS)
+    scores = []
+    for draws in sampler.sample(np.full(len(y), 256)):
+        centres = variance * y[draws.batch.members].sum(axis=1, keepdims=True)
+        scores.append((draws.resampled(4, sampler.rng).latent[:, 0] - centres) / np.sqrt(variance))
+    scores = np.concatenate(scores)
+    assert abs(scores.mean()) < 4 / np.sqrt(len(y))
+    assert scores.var() == pytest.approx(1, abs=4 * np.sqrt(2 / len(y)))
+
+
 def test_the_likelihood_misses_by_as_much_as_its_error_says():
     y, sampler = study(50)
     exact = stats.multivariate_normal(cov=np.eye(ROWS) + 1).logpdf(y).sum()
