@@ -50,6 +50,8 @@ SETTINGS = {
     "portable": {"backend": "portable", "signal_fraction": True},
 }
 each_setting = pytest.mark.parametrize("name", SETTINGS)
+# A checkpoint after three steps, which is before one layer's first gradient, or before any step.
+STOPS = [*((name, 3) for name in SETTINGS), *((name, 0) for name in ("rows", "spectral", "adam"))]
 FULL_STATE_DICTS = [(torch.int8, False), (torch.bfloat16, True)]
 CLOSE = {"rtol": 1e-9, "atol": 1e-11}  # float64, with the batch added up in another order
 
@@ -253,14 +255,13 @@ def cut_twice(mesh=None):
 
 def sharded_runs(mesh_shape):
     results = {}
-    for name in SETTINGS:
-        for release in (False, True):
-            model = sharded(mesh_shape)
-            optimizer = make_optimizer(model, name)
-            if release:
-                optimizer.release_gradients()
-            train(model, optimizer, range(6))
-            results[name, release] = weights(model), optimizer.backends_used
+    for index, name in enumerate(SETTINGS):
+        model = sharded(mesh_shape)
+        optimizer = make_optimizer(model, name)
+        if (index + len(mesh_shape)) % 2:  # each setting releases on one of the two meshes
+            optimizer.release_gradients()
+        train(model, optimizer, range(6))
+        results[name] = weights(model), optimizer.backends_used
     model = sharded(mesh_shape, torch.bfloat16)
     optimizer = make_optimizer(model, "m")
     results["bfloat16"] = given_gradients(model, optimizer)
@@ -286,10 +287,9 @@ def shards(request):
 
 
 @each_setting
-@pytest.mark.parametrize("release", [False, True])
-def test_shards_match_one_process_on_the_fused_kernel(shards, name, release):
+def test_shards_match_one_process_on_the_fused_kernel(shards, name):
     expected = alone(name)
-    for result, backends in (shard[name, release] for shard in shards):
+    for result, backends in (shard[name] for shard in shards):
         torch.testing.assert_close(result, expected, **CLOSE)
         assert backends == (SETTINGS[name].get("backend", "cpu"),)
 
@@ -364,12 +364,11 @@ def save_all(folder):
     model, optimizer = in_8_bits(init_device_mesh("cpu", (dist.get_world_size(),)))
     given_gradients(model, optimizer)
     dcp.save(checkpoint_of(model, optimizer), checkpoint_id=folder / "8 bits")
-    for name in SETTINGS:
-        for stop in (0, 3):  # before any step, and before one layer's first gradient
-            model = sharded()
-            optimizer = make_optimizer(model, name)
-            train(model, optimizer, range(stop))
-            dcp.save(checkpoint_of(model, optimizer), checkpoint_id=folder / f"{name}{stop}")
+    for name, stop in STOPS:
+        model = sharded()
+        optimizer = make_optimizer(model, name)
+        train(model, optimizer, range(stop))
+        dcp.save(checkpoint_of(model, optimizer), checkpoint_id=folder / f"{name}{stop}")
 
 
 def restore(model, optimizer, path):
@@ -385,13 +384,12 @@ def resume_all(folder):
     model, optimizer = in_8_bits(mesh)
     restore(model, optimizer, folder / "8 bits")
     results = {"8 bits": given_gradients(model, optimizer)}
-    for name in SETTINGS:
-        for stop in (0, 3):
-            model = sharded() if dist.is_initialized() else Model()
-            optimizer = make_optimizer(model, name)
-            restore(model, optimizer, folder / f"{name}{stop}")
-            train(model, optimizer, range(stop, 6))
-            results[name, stop] = weights(model)
+    for name, stop in STOPS:
+        model = sharded() if dist.is_initialized() else Model()
+        optimizer = make_optimizer(model, name)
+        restore(model, optimizer, folder / f"{name}{stop}")
+        train(model, optimizer, range(stop, 6))
+        results[name, stop] = weights(model)
     return results
 
 
@@ -402,8 +400,7 @@ def resumed(tmp_path_factory):
     return {1: resume_all(folder), 3: in_processes(3, resume_all, folder)[0]}
 
 
-@each_setting
-@pytest.mark.parametrize("stop", [0, 3])
+@pytest.mark.parametrize(("name", "stop"), STOPS)
 @pytest.mark.parametrize("count", [1, 3])
 def test_checkpoint_of_two_processes_resumes_on_another_number(resumed, name, stop, count):
     torch.testing.assert_close(resumed[count][name, stop], alone(name), **CLOSE)

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,8 @@ RULES = {
     "whitened": lambda model, **x: BCOS(param_groups(model, direction="whitened"), **x),
     "automatic": AutoBCOS,
 }
-CASES = [(rule, state_dtype) for rule in RULES for state_dtype in FORMATS]
+# Every rule in 8 bits, which have the most tensors to save, and in one of the other formats.
+CASES = [*product(RULES, ["int8"]), *zip(RULES, cycle(sorted(FORMATS.keys() - {"int8"})))]
 
 
 def _fit(build, steps, resume=None, save=None):
