@@ -24,7 +24,7 @@ test-fast: $(READY)
 
 # Every lower bound of pyproject.toml at once. PyPI's PyTorch brings CUDA, so this takes 7 GB.
 OLDEST := torch==2.8.0 scikit-learn==1.6.0 numpy==2.0.0 scipy==1.13.0 numba==0.60.0 pandas==2.2.2 \
-	matplotlib==3.9.0 threadpoolctl==3.5.0 tqdm==4.66.0 dask==2025.1.0
+	matplotlib==3.9.0 threadpoolctl==3.5.0 tqdm==4.66.0 filelock==3.12.0 dask==2025.1.0
 test-oldest: BIN := .venv-oldest/bin
 test-oldest: .venv-oldest/.ready
 	$(PYTEST) $(ARGS)

@@ -15,15 +15,21 @@ _TAG_LENGTH = 12
 _CRC_KEY = "crc32"
 
 
+def writable_target(path: Path) -> Path:
+    """The file that `path` leads to, whose folder must exist."""
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    return target
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write to a neighbour of `path`, which takes its place only once it is safely on disk.
 
     A symbolic link is followed, and an existing file's permissions are kept.
     """
-    target = Path(os.path.realpath(path))
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    target = writable_target(path)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:_TAG_LENGTH]}.partial")
     try:
         with partial.open("wb") as file:

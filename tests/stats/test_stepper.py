@@ -1,6 +1,5 @@
 """Ask and tell takes the steps of `solve`, and its file keeps them."""
 
-import errno
 import json
 import os
 import re
@@ -125,16 +124,6 @@ def test_jobs_that_save_at_the_same_instant_lose_nothing(tmp_path, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(job, range(8)))
     assert sorted(step["value"][0] for step in json.loads(path.read_text())["steps"]) == [*range(8)]
-    assert list(tmp_path.iterdir()) == [path]
-
-
-def test_a_file_system_without_locks_still_saves(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
-    told(sa.Stepper(0), 3, np.random.default_rng(0)).save(tmp_path / "saved.json")
-    assert sa.Stepper.load(tmp_path / "saved.json").steps == 3
 
 
 def test_what_cannot_be_done_is_named(tmp_path):

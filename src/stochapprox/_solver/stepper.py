@@ -149,7 +149,7 @@ class Stepper:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings, and every point and value, as JSON. A crash leaves the old file.
 
-        Saves to one file take turns, if its file system has locks.
+        Saves to one file take turns, by a hidden lock file beside it.
 
         Raises
         ------

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from stochapprox._arguments import Array, finite_array
-from stochapprox._files import from_checked_json, replacing, to_checked_json
+from stochapprox._files import from_checked_json, replacing, to_checked_json, writable_target
 from stochapprox._solver.schedules import (
     Constant,
     Listed,
@@ -22,7 +23,6 @@ from stochapprox._solver.schedules import (
     WarmupCosine,
     as_schedule,
 )
-from stochapprox._solver.stored.lock import locked
 
 FORMAT = "stochapprox.Stepper"
 VERSION = 1
@@ -62,7 +62,9 @@ def write(record: StepperRecord, path: Path) -> None:
     text = to_checked_json(content)
     if path.is_dir():
         raise IsADirectoryError(f"cannot save {path}: it is a folder")
-    with locked(path):
+    target = writable_target(path)
+    # Or two saves could both pass the check. Every user of a shared folder must be able to lock.
+    with FileLock(target.with_name(f".{target.name}.lock"), mode=0o666):
         _refuse_to_lose(path, content["steps"])
         with replacing(path) as file:
             file.write(text + b"\n")
