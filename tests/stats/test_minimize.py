@@ -411,3 +411,17 @@ def test_noise_that_hides_every_gain_does_not_lead_it_uphill():
 def test_scipys_result_can_be_pickled():
     result = scipy.optimize.minimize(rosenbrock, [0, 0], method=sa.minimize, options={"maxfev": 50})
     assert_array_equal(pickle.loads(pickle.dumps(result)).run.average, result.x)
+
+
+@pytest.mark.parametrize("tilt", [0.3, -1.04, 0.75, 0.94])
+def test_without_noise_the_rounding_of_the_values_does_not_hide_the_bowl(tilt):
+    run = sa.minimize(lambda x, rng: (x - 3) ** 2 + tilt * x, 1, 2000, seed=0)
+    assert run.converged
+    assert run.average == pytest.approx(3 - tilt / 2, abs=1e-10)
+
+
+@pytest.mark.parametrize(("lower", "is_on_it"), [(2, True), (-5, False)])
+def test_the_message_says_if_the_answer_is_on_a_bound(lower, is_on_it):
+    run = sa.minimize(lambda x, rng: x**2 + rng.normal(), 4, 1000, bounds=(lower, 9), seed=0)
+    assert run.converged
+    assert ("on a bound" in run.message) == is_on_it

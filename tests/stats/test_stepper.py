@@ -53,13 +53,21 @@ def test_a_step_starts_where_the_value_was_measured():
     assert stepper.ask() == 11
 
 
-def test_points_that_are_rounded_coarsely_still_give_the_root():
-    stepper, rng = sa.Stepper(10, bounds=(0, 100)), np.random.default_rng(0)
-    for _ in range(1500):
-        dose = round(stepper.ask())
+def test_steps_add_up_while_the_measured_point_stays_the_same():
+    stepper = sa.Stepper([10, 10], step_size=0.5)
+    stepper.tell([0.2, 4], x=[10, 10])
+    stepper.tell([0.4, 1], x=[10, 13])
+    assert stepper.ask() == pytest.approx([10.3, 13.5])
+
+
+@pytest.mark.filterwarnings("ignore::stochapprox.ConvergenceWarning")
+@pytest.mark.parametrize(("x0", "grid"), [(10, 1), (0, 1), (10, 5), (50, 10)])
+def test_points_that_are_rounded_coarsely_still_give_the_root(x0, grid):
+    stepper, rng = sa.Stepper(x0, bounds=(0, 100)), np.random.default_rng(0)
+    for _ in range(1000):
+        dose = grid * round(stepper.ask() / grid)
         stepper.tell(30.4 - dose + rng.normal(), x=dose)
-    result = stepper.result()
-    assert result.average == pytest.approx(30.4, abs=0.12)
+    assert stepper.result().average == pytest.approx(30.4, abs=0.12)
 
 
 def test_a_result_warns_until_it_converges_and_never_changes():

@@ -106,6 +106,11 @@ class Run:
                 f" {loop.skipped.sum():,} failed draws were skipped, so the answer is about those "
                 "that succeed."
             )
+        bounds = loop.settings.bounds
+        if bounds is not None and np.all(self.converged):
+            on_a_bound = (finding.average == bounds[0]) | (finding.average == bounds[1])
+            if (on_a_bound & (bounds[0] < bounds[1])).any():
+                self.message += " The answer is on a bound."
         self.steps = loop.step
         self.burn_in = finding.burn_in
         self.evaluations = loop.oracle.evaluations

@@ -57,7 +57,7 @@ class Status(StrEnum):
 
 Statuses = NDArray[np.str_]  # one for each replicate
 
-_FLIP = "flip the oracle's sign, since x moves along its value"
+_FLIP = "flip the oracle's sign or reorder its values, since each unknown moves along its own"
 _MESSAGES = {
     Status.CONVERGED: "converged",
     Status.IMPRECISE: "did not reach the tolerance: take more steps",
@@ -86,7 +86,8 @@ _MESSAGES = {
     ),
     Status.MOVING: (
         "ended where the oracle's mean is not zero: take more steps or larger ones. If that does "
-        f"not help, {_FLIP}; or else there is no root, or the rule is biased by this noise"
+        f"not help, {_FLIP}; or else there is no root, or the noise is so skewed that "
+        "each value should be a mean of several draws"
     ),
     Status.AT_A_BOUND: (
         "ended against the bounds or the projection, with no evidence of a root there: unless that "
@@ -102,7 +103,12 @@ _MESSAGES = {
 _WHEN_MINIMISING = {
     Status.FLAT: (
         "did not show that the function rises in every direction, so the interval cannot be "
-        "trusted: allow more evaluations. If that does not help, it is flat along some direction"
+        "trusted: allow more evaluations, or start at the answer's rough size. If that does not "
+        "help, it is flat along some direction"
+    ),
+    Status.TOO_SHORT: (
+        "is too short to show that it has found a minimum: until then the average is the best "
+        "estimate so far, and its interval is only a guide"
     ),
     Status.MOVING: (
         "was still going downhill: allow more evaluations. If that does not help, there may be no "

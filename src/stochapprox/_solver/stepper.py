@@ -13,6 +13,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from stochapprox._arguments import Array, finite_array
+from stochapprox._solver.constraints import nearest_allowed
 from stochapprox._solver.inference.verdict import find
 from stochapprox._solver.loop import Loop
 from stochapprox._solver.memory_limit import check_memory
@@ -100,7 +101,7 @@ class Stepper:
             Of x0's shape. If a measurement fails, tell nothing, and `ask` again.
         x : float or array_like, optional
             Where it was measured, if that was not exactly the point asked for. The step starts
-            there.
+            there. While x stays the same, as when doses are rounded, the steps add up.
         """
         settings = self._loop.settings
         asked = self.ask()
@@ -114,10 +115,14 @@ class Stepper:
         if schedule is not None:
             self._loop.step_size(self.steps + 1)  # which may raise, before anything has changed
 
+        # Error feedback: or rounding to a coarse grid would undo every step that is finer than it.
+        unmoved = point == (self._points[-1] if self._points else np.nan)
+        undelivered = np.where(unmoved, self._loop.x - point, 0)
         self._loop.x = point
         self._loop.oracle.evaluations += 1
         with np.errstate(all="ignore"):  # an overflow ends as a flag
             self._loop.take_step(row)
+        self._loop.x = nearest_allowed(self._loop.x + undelivered, settings)
         self._points.append(point[0])
         self._values.append(row[0])
 

@@ -8,6 +8,7 @@ from stochapprox._arguments import Array
 from stochapprox._solver.box import Flags
 
 _NOISE_MEMORY = 0.92
+_ROUNDING = 4  # of a value, in its last place
 
 
 class Incumbent:
@@ -58,6 +59,8 @@ class Incumbent:
 
         # Student's tails, roughly, while the noise is known from few values.
         variance = np.fmin(2 * self.noise, paired_noise) * (1 + 2 / self.degrees) * count
+        # Or, without noise, a point that was rounded luckily would beat every centre for ever.
+        variance += np.square(_ROUNDING * np.spacing(own) * count)
         excess = np.where(same, 0, theirs - own) * count
         self.trials += 1
         self.age = self.age + 1
