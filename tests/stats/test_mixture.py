@@ -79,16 +79,17 @@ def test_air_quality_with_its_missing_values():
 
 @quiet
 @each_form
-@pytest.mark.parametrize("fraction", [0.4, 0.7])
-def test_missing_values_follow_the_conditional_normal(form, fraction):
-    X = with_holes(blobs(60, 4, 2, 1)[0], fraction)
+@pytest.mark.parametrize(("rows", "size", "fraction"), [(60, 4, 0.4), (60, 4, 0.7), (200, 12, 0.5)])
+def test_missing_values_follow_the_conditional_normal(form, rows, size, fraction):
+    X = with_holes(blobs(rows, size, 2, 1)[0], fraction)
     X[0] = np.nan
     shared = {"n_components": 2, "covariance_type": form, "reg_covar": 0}
     before = GaussianMixture(**shared, max_iter=2, random_state=0).fit(X)
     after = GaussianMixture(**shared, max_iter=1, **start_of(before)).fit(X)
 
-    joint, filled, spread = np.zeros((60, 2)), np.zeros((60, 2, 4)), np.zeros((60, 2, 4, 4))
-    for i, k in np.ndindex(60, 2):
+    joint, filled = np.zeros((rows, 2)), np.zeros((rows, 2, size))
+    spread = np.zeros((rows, 2, size, size))
+    for i, k in np.ndindex(rows, 2):
         mean, cov, known = before.means_[k], before._components().matrices()[k], ~np.isnan(X[i])
         inner = cov[np.ix_(known, known)]
         density = multivariate_normal(mean[known], inner).pdf(X[i, known]) if known.any() else 1
@@ -109,6 +110,17 @@ def test_missing_values_follow_the_conditional_normal(form, fraction):
     expected = {"full": full, "tied": tied, "diag": variances, "spherical": variances.mean(axis=1)}
     assert_allclose(after.means_, means)
     assert_allclose(after.covariances_, expected[form])
+
+
+def test_missing_values_in_tight_clusters_of_many_columns_have_their_marginal_density():
+    """The determinant of either part is far beyond 1e±100."""
+    X = 1e-5 * blobs(400, 40, 2, spacing=1e5)[0]
+    fit = GaussianMixture(2, reg_covar=0, random_state=0).fit(X)
+    holed = with_holes(X[:20], 0.5)
+    for row, k, score in zip(holed, fit.predict(X[:20]), fit.score_samples(holed), strict=True):
+        known = ~np.isnan(row)
+        marginal = multivariate_normal(fit.means_[k, known], fit.covariances_[k][known][:, known])
+        assert score == pytest.approx(np.log(fit.weights_[k]) + marginal.logpdf(row[known]))
 
 
 @each_form

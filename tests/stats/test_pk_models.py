@@ -447,6 +447,14 @@ def test_steady_states_add_up_only_in_linear_equations(turnover_model, oral_equa
 
 
 @pytest.mark.slow
+def test_a_steady_state_counts_a_baseline_once(turnover_model):
+    steady = {"TIME": [0, 6], "AMT": [150, 0], "II": [24, 0], "SS": [1, 0]}
+    repeated = {"TIME": [0, 2406], "AMT": [150, 0], "II": [24, 0], "ADDL": [100, 0]}
+    first, second = (pk.simulate(turnover_model, TURNOVER_VALUES, x) for x in (steady, repeated))
+    assert first[-1] == pytest.approx(second[-1], rel=1e-4)
+
+
+@pytest.mark.slow
 def test_a_pulse_in_time_is_never_stepped_over():
     def pulsed(fast, start, length, k, t):
         return 1.0 * (start <= t < start + length), -k * (fast - np.cos(t))
