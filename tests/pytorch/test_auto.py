@@ -410,6 +410,17 @@ def test_a_scheduler_s_small_values_are_not_taken_for_rates(schedule):
     assert optimizer.rate > 0
 
 
+def test_a_rate_is_refused_if_the_loop_sets_it_after_each_step():
+    model = small_model()
+    optimizer = AutoBCOS(model)
+    for lr in (3e-3, 2e-3):
+        train(model, optimizer, [0])
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+    with pytest.raises(ValueError, match=r"the schedule's peak, 0\.003"):
+        train(model, optimizer, [0])
+
+
 def test_a_rate_is_refused_wherever_it_is_given():
     model = small_model()
     with pytest.raises(ValueError, match="5e-05, looks like a learning rate"):

@@ -78,7 +78,7 @@ class AutoBCOS(BCOS):
         if refused:
             raise TypeError(
                 f"AutoBCOS got an unexpected keyword argument {next(iter(refused))!r}. It needs "
-                "none: AutoBCOS(model) is the whole call"
+                "none: AutoBCOS(model) is the whole call, and beta= sets the momentum"
             )
         defaults = {
             "lr": lr,
@@ -153,9 +153,10 @@ class AutoBCOS(BCOS):
         super()._end_step()
         if self._finder.is_stepping:
             first = self.param_groups[0]
-            first.update(zip(RateEstimate._fields, self._finder.end(self.state), strict=True))
-            if first[_PEAK] < _LEAST_PEAK:
+            # A loop that sets lr after each step takes the first at the default, which is no peak.
+            if self._estimate.rate_width and first[_PEAK] < _LEAST_PEAK:
                 first[_PEAK] = max(first[_PEAK], float(self._largest("lr")))
+            first.update(zip(RateEstimate._fields, self._finder.end(self.state), strict=True))
 
     def _largest(self, key: str) -> float:
         """Over the groups. A value on an accelerator is never read, and is taken on trust."""

@@ -203,7 +203,8 @@ def for_recipe(given: nn.Module | Iterable[Group]) -> list[Group]:
     if model is None or any(group.get("direction") for group in groups):
         raise TypeError(
             "AutoBCOS must know which layers are embeddings and heads: pass it the model itself, "
-            "not model.parameters(), or else param_groups(model, direction='whitened')"
+            "not model.parameters(), or else param_groups(model, direction='whitened'). Put "
+            "several models in an nn.ModuleList"
         )
     parts = []
     for group in groups:
