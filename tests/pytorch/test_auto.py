@@ -410,6 +410,20 @@ def test_a_scheduler_s_small_values_are_not_taken_for_rates(schedule):
     assert optimizer.rate > 0
 
 
+def test_says_so_if_its_whole_model_was_frozen_for_adapters_that_it_lacks():
+    model = small_model()
+    optimizer = AutoBCOS(model)
+    model.requires_grad_(False)
+    with pytest.warns(UserWarning, match="build the optimizer afterwards"):
+        optimizer.step()
+
+
+def test_adamw_s_checkpoint_is_refused_for_its_class_and_not_for_its_groups():
+    model = small_model()
+    with pytest.raises(ValueError, match="use the class that wrote it"):
+        AutoBCOS(model).load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
+
+
 def test_a_rate_is_refused_if_the_loop_sets_it_after_each_step():
     model = small_model()
     optimizer = AutoBCOS(model)

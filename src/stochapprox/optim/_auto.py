@@ -1,5 +1,6 @@
 """The whitened recipe, finding its own rate."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, Literal, Never
 
@@ -157,6 +158,12 @@ class AutoBCOS(BCOS):
             if self._estimate.rate_width and first[_PEAK] < _LEAST_PEAK:
                 first[_PEAK] = max(first[_PEAK], float(self._largest("lr")))
             first.update(zip(RateEstimate._fields, self._finder.end(self.state), strict=True))
+        elif not any(x.requires_grad for group in self.param_groups for x in group["params"]):
+            warnings.warn(
+                "every parameter of this AutoBCOS is frozen, so its steps do nothing. If you add "
+                "adapters, as get_peft_model does, build the optimizer afterwards",
+                stacklevel=2,
+            )
 
     def _largest(self, key: str) -> float:
         """Over the groups. A value on an accelerator is never read, and is taken on trust."""

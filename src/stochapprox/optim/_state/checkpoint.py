@@ -112,6 +112,8 @@ def read(checkpoint: Any, groups: list[Group]) -> tuple[list[Group], dict[Tensor
             "an optimizer checkpoint has the keys 'state' and 'param_groups', but this has "
             f"{list(checkpoint)[:5]}: pass what optimizer.state_dict() returned"
         )
+    for saved, live in zip(checkpoint["param_groups"], groups, strict=False):
+        _check_class(saved, live)
     if len(checkpoint["param_groups"]) != len(groups):
         raise ValueError(
             f"the checkpoint has {len(checkpoint['param_groups'])} parameter groups and the "
@@ -122,7 +124,6 @@ def read(checkpoint: Any, groups: list[Group]) -> tuple[list[Group], dict[Tensor
     states = {}
     unclaimed = dict(checkpoint["state"])
     for index, (saved, live) in enumerate(zip(checkpoint["param_groups"], groups, strict=True)):
-        _check_class(saved, live)
         is_adamw = from_adamw.is_adamw(saved)
         if is_adamw:
             saved = from_adamw.group(saved, live)
