@@ -9,10 +9,21 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+# The server imports these once, for every process that it forks.
+_SLOW_TO_IMPORT = [
+    "hypothesis",
+    "numba",
+    "pytest",
+    "scipy.linalg",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+]
+
 
 def in_processes(count, function, *arguments):
     """What `function(*arguments)` returned in each rank."""
-    mp.get_context("forkserver").set_forkserver_preload(["torch", "torch._dynamo", "processes"])
+    mp.get_context("forkserver").set_forkserver_preload(_SLOW_TO_IMPORT)
     with tempfile.TemporaryDirectory() as folder:
         work = (count, Path(folder), function, arguments)
         mp.start_processes(_member, work, count, start_method="forkserver")

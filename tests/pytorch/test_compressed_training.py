@@ -118,10 +118,7 @@ def _train(settings, steps, *, poisoned=None, resume_at=None, **wrapping):
 
 
 def in_pieces(function, *arguments):
-    with (
-        patch.object(compressed_replicas, "PIECE", 100),
-        patch.object(compressed_shards, "PIECE", 100),
-    ):
+    with patch.object(compressed_replicas, "PIECE", 100):
         return function(*arguments)
 
 
@@ -210,7 +207,7 @@ def _upsets():
 
     model = DistributedDataParallel(_wide(), find_unused_parameters=True)
     model.module[0].bias.requires_grad_(False)
-    compression = compress_gradients(torch.compile(model))
+    compression = compress_gradients(torch.compile(model, backend="eager"))
     cosines = {"frozen late": cosine(model)}
     (1e6 * _wide_loss(model, 1)).backward()
     cosines["spike"] = [cosine(model) for _ in range(6)][-1]
@@ -381,9 +378,10 @@ def _accounts(dtype):
 def _work_of_three():
     results = {str(dtype): _accounts(dtype) for dtype in (torch.float32, torch.bfloat16)}
     results["replicas"] = _on_wide_layers(DistributedDataParallel)
-    return results | (
-        {"shards": in_pieces(_on_wide_layers, fully_shard)} if SHARDS_COMPRESS else {}
-    )
+    if SHARDS_COMPRESS:
+        with patch.object(compressed_shards, "PIECE", 40_000):  # the larger unit takes two
+            results["shards"] = _on_wide_layers(fully_shard)
+    return results
 
 
 @pytest.fixture(scope="module")

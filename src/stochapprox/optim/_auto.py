@@ -10,7 +10,8 @@ from torch.optim.optimizer import StateDict
 
 from stochapprox.optim import _groups, _settings
 from stochapprox.optim._bcos import BCOS
-from stochapprox.optim._plan.looks import new_sample
+from stochapprox.optim._kernels import backends
+from stochapprox.optim._plan.looks import home, new_sample
 from stochapprox.optim._plan.planner import Planner, ReadyStep, is_partitioned
 from stochapprox.optim._plan.rate_finder import RateFinder
 from stochapprox.optim._release.release import active_release
@@ -155,7 +156,9 @@ class AutoBCOS(BCOS):
         if self._finder.is_stepping:
             first = self.param_groups[0]
             # A loop that sets lr after each step takes the first at the default, which is no peak.
-            if self._estimate.rate_width and first[_PEAK] < _LEAST_PEAK:
+            counts = first[_PEAK] < _LEAST_PEAK and self._estimate.rate_width
+            params = (x for group in self.param_groups for x in group["params"])
+            if counts and not backends.capturing(home(params)):
                 first[_PEAK] = max(first[_PEAK], float(self._largest("lr")))
             first.update(zip(RateEstimate._fields, self._finder.end(self.state), strict=True))
         elif not any(x.requires_grad for group in self.param_groups for x in group["params"]):
