@@ -1,5 +1,6 @@
 """Run a function in several real processes that talk over gloo on loopback."""
 
+import gc
 import os
 import tempfile
 from datetime import timedelta
@@ -32,6 +33,7 @@ def in_processes(count, function, *arguments):
 
 def _member(rank, count, folder, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    gc.freeze()  # or each collection would copy the server's pages
     torch.set_num_threads(1)
     address = f"file://{folder / 'meeting'}"
     dist.init_process_group("gloo", address, timedelta(seconds=120), count, rank)
