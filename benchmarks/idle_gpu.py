@@ -41,6 +41,7 @@ def idle_gpu(capability: int = 90) -> Iterator[None]:
         source = _DRIVER + "".join(f"int cu{x}() {{ return 0; }}\n" for x in _SUCCEEDING.split())
         flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-o", library, "-"]
         subprocess.run(["cc", *flags], input=source, text=True, check=True)
+        Path(folder, "libcuda.so").symlink_to(library)  # the name that Triton 3.4 links to
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
         os.environ["TRITON_LIBCUDA_PATH"] = folder
 

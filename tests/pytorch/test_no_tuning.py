@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from support import needs_muon
+
+pytest.importorskip("torch.optim._muon", reason="PyTorch has no Muon")
 
 from benchmarks.float32_muon import Float32Muon
 from experiments import tuning
@@ -57,7 +58,6 @@ def test_a_loss_that_is_never_reached_has_no_time():
 @pytest.mark.parametrize(
     "contender", list(map(Tuned, protocol.TRIALS)), ids=lambda each: each.optimizer
 )
-@needs_muon
 def test_every_contender_steps_every_parameter_and_takes_every_setting(contender):
     def weights(contender):
         model = rotary_model.RotaryGPT(TINY, seed=0)
@@ -74,7 +74,6 @@ def test_every_contender_steps_every_parameter_and_takes_every_setting(contender
         assert not all(map(torch.equal, usual, weights(replace(contender, **{name: ladder[0]}))))
 
 
-@needs_muon
 def test_command_writes_its_tables_and_repeats_no_run(tmp_path, capsys, monkeypatch):
     network = partial(rotary_model.RotaryGPT, TINY, 0)
     tiny = tasks.Task("tiny", 8, 4, network, partial(data.windows, "documentation", 8), 8, 0.01)
@@ -92,7 +91,6 @@ def test_command_writes_its_tables_and_repeats_no_run(tmp_path, capsys, monkeypa
     assert (capsys.readouterr().out, (tmp_path / "no-tuning.csv").read_text()) == (table, ledger)
 
 
-@needs_muon
 def test_muon_takes_filters_as_matrices():
     torch.manual_seed(0)
     model = networks.convolutional()
@@ -139,7 +137,6 @@ def test_linear_schedule():
     assert factors == pytest.approx([0.1, 1, 0.7525, 0.01])
 
 
-@needs_muon
 def test_float32_muon_is_muon():
     results = []
     for kind in (Float32Muon, torch.optim.Muon):

@@ -16,7 +16,8 @@ from stored_objects import assert_same_answers, plain
 from stochapprox import pk, plot
 from stochapprox.em import MixedEffects
 
-pytestmark = pytest.mark.filterwarnings("error")
+# The second is from the reference's SLSQP, in SciPy 1.13.
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Values in x were outside bounds")
 STORED = Path(__file__).parents[1] / "stored"
 
 
