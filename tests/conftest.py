@@ -15,10 +15,6 @@ settings.load_profile("seeded")
 gc.set_threshold(50_000)
 
 
-def pytest_collection_finish():
-    gc.freeze()
-
-
 @pytest.fixture(autouse=True)
 def _close_figures():
     """Matplotlib warns of many open ones, in whichever test comes next."""

@@ -133,7 +133,7 @@ def _on_rows(table: Table, study: Study) -> list[str]:
     is_missing = cells.optional_numbers(frame, "MDV") != 0
     # Only MDV says that a response is not meant. NONMEM's files have all sorts of values in doses.
     has_events = study.model._reads_history and cells.find(frame, "EVID") is not None
-    unsaid = ~records & ~is_missing & ~(has_events and cells.find(frame, "MDV") is None)
+    unsaid = ~records & ~is_missing & (not has_events or cells.find(frame, "MDV") is not None)
     counts = {
         "rows are commented out, and so are left out.": table.comments,
         "responses are censored.": (~np.isnan(study.intervals[0])).sum(),
