@@ -28,8 +28,9 @@ int cuModuleLoadData(void **module) { *module = (void *)1; return 0; }
 int cuModuleGetFunction(void **function) { *function = (void *)1; return 0; }
 """
 _SUCCEEDING = (
-    "CtxGetLimit CtxSetCurrent CtxSetLimit DeviceGet DevicePrimaryCtxRetain DriverGetVersion "
-    "FuncSetAttribute FuncSetCacheConfig GetErrorString LaunchKernelEx PointerGetAttribute"
+    "CtxGetDevice CtxGetLimit CtxSetCurrent CtxSetLimit DeviceGet DevicePrimaryCtxRetain "
+    "DriverGetVersion FuncSetAttribute FuncSetCacheConfig GetErrorString LaunchKernelEx "
+    "ModuleUnload PointerGetAttribute"
 )
 
 

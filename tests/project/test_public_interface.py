@@ -39,6 +39,7 @@ def members(kind):
 def interface():
     built_for_the_user = {
         "Run",
+        "Status",
         "Trace",
         "MixedEffectsFit",
         "GradientCompression",
