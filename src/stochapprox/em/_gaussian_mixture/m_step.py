@@ -9,9 +9,11 @@ import numpy as np
 
 from stochapprox._arguments import Array
 from stochapprox._jit import jit
-from stochapprox.em._gaussian_mixture.e_step import LOG_ROOT_2PI, TILE, Gaussians
+from stochapprox.em._gaussian_mixture.e_step import Gaussians
+from stochapprox.em._gaussian_mixture.missing import LOG_ROOT_2PI
 from stochapprox.em._gaussian_mixture.objective import MixtureObjective
 from stochapprox.em._gaussian_mixture.parameters import Components
+from stochapprox.em._gaussian_mixture.tiles import TILE
 
 _EMPTY_WEIGHT = 1e-10  # below this, a component's statistics are mostly rounding error
 _MIN_WEIGHT = 1e-15  # an empty component keeps this, so that it can take rows again
