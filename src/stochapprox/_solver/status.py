@@ -86,8 +86,8 @@ _MESSAGES = {
     ),
     Status.MOVING: (
         "ended where the oracle's mean is not zero: take more steps or larger ones. If that does "
-        f"not help, {_FLIP}; or else there is no root, or the noise is so skewed that "
-        "each value should be a mean of several draws"
+        f"not help, {_FLIP}; or else there is no root, the rule is biased by this noise, "
+        "or the noise is so skewed that each value should be a mean of several draws"
     ),
     Status.AT_A_BOUND: (
         "ended against the bounds or the projection, with no evidence of a root there: unless that "
