@@ -154,19 +154,25 @@ class AutoBCOS(BCOS):
     def _end_step(self) -> None:
         super()._end_step()
         if self._finder.is_stepping:
-            first = self.param_groups[0]
-            # A loop that sets lr after each step takes the first at the default, which is no peak.
-            counts = first[_PEAK] < _LEAST_PEAK and self._estimate.rate_width
-            params = (x for group in self.param_groups for x in group["params"])
-            if counts and not backends.capturing(home(params)):
-                first[_PEAK] = max(first[_PEAK], float(self._largest("lr")))
-            first.update(zip(RateEstimate._fields, self._finder.end(self.state), strict=True))
-        elif not any(x.requires_grad for group in self.param_groups for x in group["params"]):
+            self._note_peak()
+            estimate = self._finder.end(self.state)
+            self.param_groups[0].update(zip(RateEstimate._fields, estimate, strict=True))
+        elif not any(param.requires_grad for param in self._params()):
             warnings.warn(
                 "every parameter of this AutoBCOS is frozen, so its steps do nothing. If you add "
                 "adapters, as get_peft_model does, build the optimizer afterwards",
                 stacklevel=2,
             )
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def _note_peak(self) -> None:
+        """Not in the first step, which a loop that sets `lr` afterwards takes at the default."""
+        first = self.param_groups[0]
+        counts = first[_PEAK] < _LEAST_PEAK and self._estimate.rate_width
+        if counts and not backends.capturing(home(self._params())):
+            first[_PEAK] = max(first[_PEAK], float(self._largest("lr")))
 
     def _largest(self, key: str) -> float:
         """Over the groups. A value on an accelerator is never read, and is taken on trust."""
@@ -188,7 +194,7 @@ class AutoBCOS(BCOS):
     def _make_storable(self, checkpoint: StateDict) -> None:
         super()._make_storable(checkpoint)
         checkpoint["param_groups"][0].update(self._estimate.as_numbers()._asdict())
-        params = [param for group in self.param_groups for param in group["params"]]
+        params = self._params()
         for key, state in checkpoint["state"].items():
             if state and SAMPLE not in state:  # it has had no gradient yet
                 checkpoint["state"][key] = state | {SAMPLE: new_sample(params[key])}

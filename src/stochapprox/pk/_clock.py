@@ -15,18 +15,17 @@ def elapsed_hours(dates: pd.Series, times: pd.Series, subjects: pd.Series) -> pd
     hours = parts.apply(pd.to_numeric, errors="coerce").astype(float) @ [1, 1 / 60, 1 / 3600]
     reason = f"which is no time of day. If {dates.name} is not to count, give it another name"
     cells.refuse((~hours.between(0, 24)).to_numpy(), times, reason)
-    days = _days(dates)
     order = DATE_ORDERS[cells.standard_name(dates.name)]
+    days = _days(dates, order)
     reason = f"which is neither a day's number nor a date in the order {'/'.join(order)}"
     cells.refuse(days.isna().to_numpy(), dates, reason)
     hours += 24 * (days - days.groupby(subjects).transform("min"))
     return hours - hours.groupby(subjects).transform("min")
 
 
-def _days(dates: pd.Series) -> pd.Series:
+def _days(dates: pd.Series, order: str) -> pd.Series:
     if dates.str.fullmatch(r"-?\d+").all():
         return dates.astype(float)
-    order = DATE_ORDERS[cells.standard_name(dates.name)]
     fields = dates.str.split(r"\D", expand=True)
     if fields.shape[1] == 2:
         fields.insert(order.index("y"), "year", _COMMON_YEAR)

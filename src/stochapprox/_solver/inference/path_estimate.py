@@ -18,7 +18,6 @@ _SCALING_PER_VARIANCE = 1 / 6
 _ROUNDING = 16  # in the last place, which is all the error that is left without noise
 _GAIN_ERROR = 0.25  # the share of the Newton step from the mean iterate that may be wrong
 _MOST_BIAS = 2  # standard deviations of the iterates
-_MIXED = 10  # relaxation times
 _LEAST_MAGNIFICATION = 5  # below it, the estimate of the bias would be mostly noise
 
 
@@ -101,8 +100,7 @@ def _bias_by_parabola(summary: Summary, removed: Array) -> Array:
     score = summary.curvature_score
     left = np.maximum(abs(score) - 1, 0) * standard_error - np.sign(score) * removed
     # Iterates that only approach the root have no such bias, and no standard error.
-    mixed = summary.relaxations > _MIXED
-    return np.nan_to_num(np.where(mixed, np.maximum(left, 0), 0), posinf=0)
+    return np.nan_to_num(np.where(summary.has_mixed, np.maximum(left, 0), 0), posinf=0)
 
 
 def _curvature_bias(summary: Summary, earlier: list[Stretch]) -> tuple[Array, Array | float]:

@@ -17,7 +17,6 @@ from stochapprox._solver.status import Status
 # widens the interval by about lopsidedness², but for the true skewness, which such a sample
 # understates. This factor is the one at which log-normal and Pareto noise are covered.
 _SKEW_ALLOWANCE = 10
-_SETTLING = 10  # relaxation times. With fewer, the values are skewed by the approach itself
 _MOST_SKEW = 0.9  # at 1, one value outweighs all the others
 _MOST_SKEW_TO_SELECT = 0.1  # which asks for 100·skewness² values
 
@@ -40,7 +39,7 @@ def _check_path(loop: Loop, most_skew: float) -> Finding:
     summary = summarise(loop)
     noisy = ~(path.vanished(loop, summary) | summary.exact)
     finding = path.judge(loop, summary, noisy)
-    skew = np.where(summary.relaxations > _SETTLING, summary.skew, 0)
+    skew = np.where(summary.has_mixed, summary.skew, 0)  # the approach itself skews the values
     finding = replace(finding, spread=finding.spread * (1 + _SKEW_ALLOWANCE * skew**2))
     return finding.unless((noisy & (skew > most_skew)).any(axis=1), Status.HEAVY_TAILED)
 

@@ -8,6 +8,7 @@ from stochapprox._arguments import Array
 
 _CHANCE_SKEWNESS = 10  # ÷ √count: four standard errors of a normal sample's skewness
 _FEWEST_FOR_SKEWNESS = 100
+_SETTLING = 10  # relaxation times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,11 @@ class Summary:
     curvature_score: Array
     exact: Array | bool = False  # where `average` is known on other grounds than these statistics
     undecided: Array | bool = False  # where it is a bound, which may or may not be the minimum
+
+    @property
+    def has_mixed(self) -> Array:
+        """Whether the iterates wander around the root, and no longer only approach it."""
+        return self.relaxations > _SETTLING
 
     @property
     def skew(self) -> Array:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from stochapprox._arguments import Array, finite_array
 from stochapprox._files import from_checked_json, replacing, to_checked_json, writable_target
@@ -62,6 +61,8 @@ def write(record: StepperRecord, path: Path) -> None:
     text = to_checked_json(content)
     if path.is_dir():
         raise IsADirectoryError(f"cannot save {path}: it is a folder")
+    from filelock import FileLock  # here, as it would add a tenth to `import stochapprox`
+
     target = writable_target(path)
     # Or two saves could both pass the check. Every user of a shared folder must be able to lock.
     with FileLock(target.with_name(f".{target.name}.lock"), mode=0o666):

@@ -31,8 +31,7 @@ _ROUNDED = 1e-4  # relative: lets through values that were computed in float32
 def density(components: Components, any_missing: bool = True) -> Gaussians:
     """The mixture itself, with no term of the objective."""
     zeros = np.zeros(components.means.shape[1])
-    plain = MixtureObjective(zeros, zeros, 0.0, zeros[None], 0.0, False, False)
-    return factorise(components, plain, any_missing)[0]
+    return factorise(components, MixtureObjective.plain("diag", zeros, zeros), any_missing)[0]
 
 
 def _inverse_root(stack: Array) -> Array:

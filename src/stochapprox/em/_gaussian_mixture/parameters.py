@@ -26,7 +26,8 @@ class Components(NamedTuple):
 
     def matrices(self) -> Array:
         """Shape (K, d, d), whatever the covariance type."""
-        return as_matrices(self.covariances)
+        stack = self.covariances
+        return stack if self.has_matrices else stack * np.eye(stack.shape[-1])
 
     def pooled_variances(self) -> Array:
         """Each column's, within the components."""
@@ -51,10 +52,6 @@ def diagonal(variances: Array, matrices: bool) -> Array:
 def diagonals(covariances: Array) -> Array:
     is_matrix = covariances.shape[-2] > 1
     return covariances.diagonal(axis1=-2, axis2=-1) if is_matrix else covariances[..., 0, :]
-
-
-def as_matrices(covariances: Array) -> Array:
-    return covariances if covariances.shape[-2] > 1 else covariances * np.eye(covariances.shape[-1])
 
 
 def free_parameters(covariance_type: str, components: int, features: int) -> int:

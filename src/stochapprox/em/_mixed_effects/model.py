@@ -297,16 +297,16 @@ class MixedEffects:
         outputs, declared = self._outputs, self._declared_covariates()
         covariates = [covariate.column for _, covariate in declared]
         names, model = outputs.names_in(table, y, output), as_model(self._model)
-        is_ordinal = all(each._name == "ordinal" for each in outputs.outcomes(names))
-        words = ordered_words(table.column(y)) if is_ordinal else []
+        are_ordinal = [each._name == "ordinal" for each in outputs.outcomes(names)]
+        words = ordered_words(table.column(y)) if all(are_ordinal) else []
         occasions = [column for column, _ in self._occasions]
         columns = Columns(y, trials, output, covariates, occasions, words)
         for name in covariates:
             table.column(name)  # so that it is not taken for another role
         study = Study(model, table, columns, names, of_responses=True, numbered=outputs.numbered)
         levels: list[list[float]] = [
-            np.unique(study.y[study.outputs == code]).tolist() if each._name == "ordinal" else []
-            for code, each in enumerate(outputs.outcomes(names))
+            np.unique(study.y[study.outputs == code]).tolist() if is_ordinal else []
+            for code, is_ordinal in enumerate(are_ordinal)
         ]
         outcomes = outputs.outcomes(names, levels)
         if trials is not None and "binomial" not in [each._name for each in outcomes]:
